@@ -1,0 +1,13 @@
+"""FlashAttention in Python, with Numba CUDA.
+
+The names in `__all__` are the public interface. Every other module is private, and may change.
+"""
+
+from . import reference
+from .api._attention import attention
+from .api._numba_kernel import NumbaKernel, numba_kernel
+from .config import KernelConfig
+
+__version__ = "0.1.0"
+
+__all__ = ["KernelConfig", "NumbaKernel", "attention", "numba_kernel", "reference"]

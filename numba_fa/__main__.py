@@ -1,0 +1,26 @@
+"""The `numba-fa` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from . import __version__
+from ._commands import demo, info
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="numba-fa", description="FlashAttention in Numba CUDA.")
+    parser.add_argument("--version", action="version", version=f"numba_fa {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="command")
+    for name, module in {"demo": demo, "info": info}.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.set_defaults(run=module.run)
+    try:
+        return int(parser.parse_args(argv).run())
+    except RuntimeError as error:  # a missing or broken GPU library, which the message explains
+        print(f"numba-fa: {error}", file=sys.stderr)
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,65 @@
+"""Report the GPU, the versions of what is installed, and what is missing."""
+
+import platform
+
+from .. import __version__
+from ..config import KernelConfig
+from ..config._defaults import specialise
+from ..kernels.copy import CopyConfig, copy_rows
+from ..runtime import _tools
+from ..runtime._cache import cache_folder
+from ..runtime._cubins import compiler_required
+
+_BASE = ("numpy", "greenlet", "ml_dtypes")
+_ARRAY_LIBRARIES = ("cupy", "cupy-cuda12x", "cupy-cuda13x", "torch", "jax")
+
+
+def run() -> int:
+    _show("numba_fa", __version__)
+    _show("Python", platform.python_version())
+    for name in (*_BASE, *_ARRAY_LIBRARIES):
+        if version := _tools.package_version(name):
+            _show(name, version)
+    for name, version in _tools.compiler_versions().items():
+        if not name.startswith("lib"):
+            _show(name, version)
+    _show("Cubin cache", str(cache_folder()))
+
+    missing = [_tools.why_no_gpu(), None if _tools.missing_packages() else _why_no_compiler()]
+    if missing[0] is None:
+        _show_gpus()
+    else:
+        _show("GPU", "none in use; host arrays run in the simulator")
+    for problem in list(filter(None, missing)) or ["nothing"]:
+        _show("Missing", problem)
+    return 0
+
+
+def _show(label: str, value: str) -> None:
+    print(f"{label:<24}{value}")
+
+
+def _show_gpus() -> None:
+    from ..runtime import _driver
+
+    _show("Driver", f"up to CUDA {_driver.driver_version()}")
+    for device in range(_driver.device_count()):
+        gpu = _driver.describe_device(device)
+        kernel = specialise(KernelConfig(), gpu, "float16", 64, 64, False).kernel
+        shared = f"{gpu.shared_bytes // 1024} KB of shared memory per block"
+        _show(f"GPU {device}", f'{gpu}, {shared}; float16 runs on "{kernel}"')
+
+
+def _why_no_compiler() -> str | None:
+    """Packages can be there while the libraries that they load are not, so compile something."""
+    try:
+        with compiler_required():
+            from cuda.bindings import nvrtc
+
+            from ..runtime._compile import compile_cubin
+
+            nvrtc.nvrtcVersion()
+            compile_cubin(copy_rows, CopyConfig.for_bytes(1, 1), (8, 0))
+    except RuntimeError as error:
+        return str(error)
+    return None

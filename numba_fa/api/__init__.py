@@ -1,0 +1,1 @@
+"""The public functions. Import them from `numba_fa`."""

@@ -1,0 +1,100 @@
+"""`numba_fa.numba_kernel`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ..arrays._layout import HOST
+from ..arrays._library import Job
+from ..arrays._operands import Operands
+from ..config import KernelConfig
+from ..language.types import map_fields
+from ..runtime._tools import require_gpu
+from ._attention import claim_out
+from ._forward import plan_forward
+from ._request import Options, check_request
+
+
+@dataclass(frozen=True, eq=False)
+class NumbaKernel:
+    """A specialised kernel as a `cuda.jit` dispatcher, with all that a launch needs:
+
+        kernel.dispatcher[kernel.blocks, kernel.threads, stream, kernel.shared_bytes](
+            *kernel.arguments
+        )
+
+    Attributes:
+        dispatcher: Shared by all problems that have the same specialisation.
+        arguments: Opaque. They hold the addresses of the arrays, which this object keeps alive.
+        config: The config in use, with every field filled in.
+        out: Where a launch puts the result.
+        lse: Where it puts the log-sum-exp, or None.
+    """
+
+    dispatcher: Any
+    blocks: int
+    threads: int
+    shared_bytes: int
+    arguments: tuple[Any, ...] = field(repr=False)
+    config: KernelConfig
+    out: Any = field(repr=False)
+    lse: Any = field(repr=False)
+    _operands: Operands = field(repr=False)
+
+
+def numba_kernel(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    scale: float | None = None,
+    causal: bool | Literal["bottom_right", "top_left"] = False,
+    layout: Literal["bshd", "bhsd"] = "bshd",
+    return_lse: bool = False,
+    out: Any = None,
+    config: KernelConfig | None = None,
+) -> NumbaKernel:
+    """The kernel that `attention` would launch for these arguments. Nothing is launched.
+
+    The arrays must be on a GPU, not JAX's, and such that the kernel can use them in place.
+    """
+    operands = Operands((q, k, v) if out is None else (q, k, v, out), None)
+    request = check_request(
+        operands.descriptions, Options(scale, causal, layout, return_lse, config)
+    )
+    device = request.q.device
+    if device == HOST or type(operands.library).__name__ == "Jax":
+        raise TypeError(f"q is a {type(q).__name__}; pass a Numba, CuPy or PyTorch array on a GPU")
+    require_gpu()
+    from ..runtime._dispatcher import get_dispatcher
+    from ..runtime._driver import describe_device
+
+    forward = plan_forward(request, describe_device(device))
+    if len(forward.work.launches) != 1:
+        raise ValueError(
+            f"q is {request.q.shape} and v is {request.v.shape}, which is not one launch; pass "
+            'non-empty arrays that the kernel can use in place, or use KernelConfig("simple")'
+        )
+    if out is not None:
+        claim_out(out, request, operands)
+    kernel, chosen, problem, blocks = forward.work.launches[0]
+    dispatcher = get_dispatcher(kernel, chosen, device)
+
+    def launch_nothing(addresses: Sequence[int], stream: int) -> None:
+        """Running the job only allocates the results."""
+
+    results = [] if out is None else [out]
+    results += operands.run(Job(request.layouts[3 + len(results) :], launch_nothing))
+    addresses = operands.addresses
+    problem = map_fields(lambda kind, x: addresses[x] if kind.is_pointer else x, problem)
+    return NumbaKernel(
+        dispatcher,
+        blocks,
+        chosen.threads,
+        chosen.shared_bytes,
+        (chosen, problem),
+        forward.config.as_kernel_config(),
+        results[0],
+        results[1] if return_lse else None,
+        operands,
+    )

@@ -1,0 +1,64 @@
+"""What numba_fa needs from an array library."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from .._work import Runner
+from ._layout import Description, Layout
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """A call, ready to run. Its buffers are the caller's arrays followed by the new ones."""
+
+    new_arrays: tuple[Layout, ...]  # results, then scratch; all contiguous
+    run: Runner
+
+
+class Library:
+    has_current_stream = False
+    """Whether the library keeps one stream per device, rather than each array its own."""
+
+    def describe(self, array: Any, name: str, stream: int) -> tuple[int, Description, Any]:
+        """The address, the layout, and an object that keeps the memory alive.
+
+        `stream` is the one that will read the array. `name` is for errors.
+        """
+        raise NotImplementedError
+
+    def empty(self, like: Any, layout: Layout) -> tuple[Any, int]:
+        """A new contiguous array, and its address."""
+        raise NotImplementedError
+
+    def stream_of(self, array: Any) -> int | None:
+        """The stream on which the library would work on `array` now, if there is such a thing."""
+        return None
+
+    def allocating_on(self, like: Any, stream: Any, handle: int) -> AbstractContextManager[Any]:
+        """While this lasts, `empty` gives memory that is safe to use and to drop on `stream`."""
+        return nullcontext()
+
+    def is_writable(self, array: Any) -> bool:
+        return True
+
+    def note_written(self, array: Any) -> None:
+        """Called when a kernel has been set to write into an array of the caller's."""
+
+    def as_guest(self, array: Any) -> "Library":
+        """How to read `array` when q is of another library."""
+        return self
+
+    def check_call(self, arrays: Sequence[Any], stream: Any) -> None:
+        """Refuse what cannot be done when q is of this library."""
+
+    def run(self, job: Job, arrays: Sequence[Any], addresses: list[int], stream: int) -> list[Any]:
+        """Make the job's new arrays, start it, and return them."""
+        made = []
+        for layout in job.new_arrays:
+            array, address = self.empty(arrays[0], layout)
+            made.append(array)
+            addresses.append(address)
+        job.run(addresses, stream)
+        return made

@@ -1,0 +1,111 @@
+"""The arrays of one call, whichever libraries they come from, and the stream that it runs on."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+from ._layout import Description
+from ._library import Job, Library
+from ._protocols import CudaArrayInterface, DLPack
+from ._streams import stream_handle
+
+NAMES = ("q", "k", "v", "out")
+
+# The module and name of an array class, and of the library class here that serves it.
+_KNOWN = (
+    ("numpy", "ndarray", "._numpy", "NumPy"),
+    ("torch", "Tensor", "._torch", "Torch"),
+    ("cupy", "ndarray", "._cupy", "CuPy"),
+    ("jax", "Array", "._jax", "Jax"),
+    ("numba.cuda.cudadrv.devicearray", "DeviceNDArrayBase", "._numba", "Numba"),
+)
+_instances: dict[str, Library] = {}
+_by_class: dict[type, Library] = {}
+
+
+def library_of(array: Any, name: str) -> Library:
+    if library := _by_class.get(type(array)):
+        return library
+    for module, array_class, our_module, our_class in _KNOWN:
+        if isinstance(array, getattr(sys.modules.get(module), array_class, ())):
+            library = getattr(import_module(our_module, __package__), our_class)()
+            _by_class[type(array)] = _instances.setdefault(our_class, library)
+            return _by_class[type(array)]
+    if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
+        return DLPack()
+    if hasattr(array, "__cuda_array_interface__"):
+        return CudaArrayInterface()
+    raise TypeError(
+        f"{name} is a {type(array).__name__}; pass a CuPy, Numba, PyTorch, JAX or NumPy array, "
+        "or one with DLPack or the CUDA array interface"
+    )
+
+
+class Operands:
+    """q, k, v and perhaps `out`. The results are of q's library, and on its stream."""
+
+    __slots__ = (
+        "_arrays",
+        "_chosen_stream",
+        "_other_streams",
+        "_owners",
+        "addresses",
+        "descriptions",
+        "library",
+        "stream",
+    )
+
+    def __init__(self, arrays: Sequence[Any], stream: Any) -> None:
+        q = arrays[0]
+        self.library = library = library_of(q, "q")
+        library.check_call(arrays, stream)
+        self.stream = (library.stream_of(q) or 0) if stream is None else stream_handle(stream)
+        self.addresses: list[int] = []
+        self.descriptions: list[Description] = []
+        self._arrays, self._chosen_stream = arrays, stream
+        self._owners: list[Any] = []
+        self._other_streams: list[int] = []
+
+        for name, array in zip(NAMES, arrays, strict=False):
+            if type(array) is type(q) and library.has_current_stream:
+                reader = library
+            else:
+                reader = self._reader(array, name)
+            address, description, owner = reader.describe(array, name, self.stream)
+            self.addresses.append(address)
+            self.descriptions.append(description)
+            self._owners.append(owner)
+
+    def run(self, job: Job) -> list[Any]:
+        """Start `job`, and return its new arrays."""
+        if self._chosen_stream is None and not self._other_streams:
+            return self.library.run(job, self._arrays, self.addresses, self.stream)
+
+        for other in self._other_streams:
+            self._order(other, self.stream)
+        if self._chosen_stream is None:
+            made = self.library.run(job, self._arrays, self.addresses, self.stream)
+        else:
+            with self.library.allocating_on(self._arrays[0], self._chosen_stream, self.stream):
+                made = self.library.run(job, self._arrays, self.addresses, self.stream)
+        for other in self._other_streams:  # its next step may overwrite an input, or read `out`
+            self._order(self.stream, other)
+        return made
+
+    def _reader(self, array: Any, name: str) -> Library:
+        """The library of an array, after noting any stream of its own that it is bound to."""
+        library = library_of(array, name)
+        if library is not self.library:
+            library = library.as_guest(array)
+        # A chosen stream takes the place of every library's current one.
+        if self._chosen_stream is None or not library.has_current_stream:
+            stream = library.stream_of(array)
+            if stream is not None and stream not in (self.stream, *self._other_streams):
+                self._other_streams.append(stream)
+        return library
+
+    def _order(self, first: int, then: int) -> None:
+        from ..runtime._driver import order_streams
+
+        order_streams(self.descriptions[0][4], first, then)

@@ -1,0 +1,67 @@
+"""PyTorch tensors, on a GPU or on the host."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from ._layout import HOST, Description, Layout
+from ._library import Library
+
+# The public way builds a Stream object, and takes as long as the launch itself.
+_current_stream = getattr(
+    torch._C,
+    "_cuda_getCurrentRawStream",
+    lambda device: torch.cuda.current_stream(device).cuda_stream,
+)
+
+
+class Torch(Library):
+    has_current_stream = True
+
+    def describe(self, array: Any, name: str, stream: int) -> tuple[int, Description, Any]:
+        if (array.requires_grad and torch.is_grad_enabled()) or (
+            forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None
+        ):
+            raise ValueError(
+                f"{name} needs a gradient, and numba_fa has no backward pass yet; "
+                f"call it under torch.no_grad(), or pass {name}.detach()"
+            )
+        try:
+            address, shape, strides = array.data_ptr(), array.shape, array.stride()
+        except RuntimeError as error:
+            raise TypeError(
+                f"{name} has no strided memory ({error}); pass a dense tensor"
+            ) from None
+        if not (array.is_cuda or array.is_cpu):
+            raise TypeError(f"{name} is on {array.device}; move it to a CUDA device or the CPU")
+        if array.is_neg():
+            raise TypeError(f"{name} is a lazily negated view; pass {name}.resolve_neg()")
+        if not address and array.numel():
+            raise TypeError(
+                f"{name} is a {type(array).__name__} with no memory; pass a dense tensor"
+            )
+        return (
+            address,
+            (shape, strides, False, array.dtype, array.get_device(), address % 16),
+            array,
+        )
+
+    def empty(self, like: Any, layout: Layout) -> tuple[Any, int]:
+        tensor = like.new_empty(layout.shape, dtype=getattr(torch, layout.dtype))
+        return tensor, tensor.data_ptr()
+
+    def stream_of(self, array: Any) -> int | None:
+        return _current_stream(array.get_device()) if array.is_cuda else None
+
+    def allocating_on(self, like: Any, stream: Any, handle: int) -> Any:
+        if like.get_device() == HOST:
+            return nullcontext()
+        if handle == 0:
+            return torch.cuda.stream(torch.cuda.default_stream(like.device))
+        return torch.cuda.stream(torch.cuda.ExternalStream(handle, like.device))
+
+    def note_written(self, array: Any) -> None:
+        if not array.is_inference():  # so that autograd notices if it saved the old values
+            torch.autograd.graph.increment_version(array)

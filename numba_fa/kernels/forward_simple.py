@@ -1,0 +1,58 @@
+"""FlashAttention's forward pass with nothing but shared memory and shuffles. Read this one first.
+
+It is Algorithm 1 of FlashAttention-2 (Dao, 2023). A thread block takes `block_q` queries of one
+head and walks over the keys and values `block_k` at a time, so the scores S = Q K^T never exist
+beyond one small block in registers. Each warp owns a band of the queries, and the warps share only
+the work of loading. It runs on any GPU, in any precision.
+"""
+
+from ..config import Specialisation
+from ..language.arithmetic import MINUS_INFINITY
+from ..language.memory import registers
+from ..language.threads import block_index, shared_memory, sync_block, thread_index
+from .plain_tiles import PlainTile, add_product, add_product_transposed, store_fragments
+from .problem import Problem
+from .softmax import OnlineSoftmax
+
+
+def attention_forward(config: Specialisation, problem: Problem) -> None:
+    task = problem.schedule.task(config, block_index())
+    q, k, v, out = problem.matrices(task)
+    warp_row = thread_index() // 32 * config.warp_rows
+    warp_query = task.first_query + warp_row
+    key_end = problem.mask.end(config, task.first_query + config.block_q - 1)
+
+    q_tile = PlainTile(config, shared_memory(config.real), config.block_q, config.head_dim)
+    k_tile = PlainTile(config, q_tile.end(), config.block_k, config.head_dim)
+    v_tile = PlainTile(config, q_tile.end(), config.block_k, config.head_dim_v)  # in K's place
+    acc = registers((config.m_tiles, config.out_tiles, 2, 2), config.total(0))
+    softmax = OnlineSoftmax(
+        config,
+        problem.scale.magnitude,
+        row_max=registers((config.m_tiles, 2), config.real(MINUS_INFINITY)),
+        row_sum=registers((config.m_tiles, 2), config.total(0)),
+        correction=registers((config.m_tiles, 2), config.real(1)),
+    )
+
+    q_tile.load(q, task.first_query)
+    for key in range(0, key_end, config.block_k):
+        k_tile.load(k, key)
+        sync_block()  # all of Q and K is there
+        scores = registers((config.m_tiles, config.key_tiles, 2, 2), config.real(0))
+        add_product_transposed(scores, q_tile, warp_row, k_tile)  # S = Q K^T
+        sync_block()  # every warp has finished with K
+
+        problem.scale.apply_sign(scores)
+        problem.mask.apply(config, scores, warp_query, key)
+        if softmax.update_max(scores):  # m = max(m, rowmax(S))
+            softmax.rescale(acc)  # O = exp(old m - m) O
+        softmax.exponentiate(scores)  # P = exp(S - m), l += rowsum(P)
+
+        v_tile.load(v, key)
+        sync_block()  # all of V is there
+        add_product(config, acc, scores, v_tile)  # O += P V
+        sync_block()  # every warp has finished with V
+
+    softmax.normalise(acc)  # O = O / l
+    store_fragments(config, out, warp_query, acc)
+    problem.lse.store(softmax, task, warp_query)

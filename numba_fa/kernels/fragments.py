@@ -1,0 +1,62 @@
+"""How a warp holds a matrix in registers. Every kernel uses the layout of the tensor cores.
+
+The matrix is cut into 16x8 tiles. Of tile (m, n), each lane holds `x[m, n, r, c]` for r and c in
+(0, 1): two neighbouring columns of two rows.
+
+             columns 0 1   2 3   4 5   6 7
+    row 0 (r = 0)    lane 0     1     2     3
+    row 1                 4     5     6     7
+    ...
+    row 7                28    29    30    31
+    row 8 (r = 1)         0     1     2     3
+    ...
+
+Four neighbouring lanes share their rows. So a value per row has the shape `[m, r]`, and a
+reduction along a row takes two shuffles.
+"""
+
+from ..language.declarations import device
+from ..language.threads import from_lane_xor, thread_index
+from ..language.types import Real, Registers
+
+
+@device
+def row_of(m: int, r: int) -> int:
+    """The row, within the warp's matrix, of this lane's `x[m, :, r, :]`."""
+    return 16 * m + 8 * r + thread_index() % 32 // 4
+
+
+@device
+def column_of(n: int, c: int) -> int:
+    """The column of this lane's `x[:, n, :, c]`."""
+    return 8 * n + c + 2 * (thread_index() % 4)
+
+
+@device
+def max_in_lane(x: Registers, m: int, r: int) -> Real:
+    """The largest of this lane's elements of a row."""
+    left, right = x[m, 0, r, 0], x[m, 0, r, 1]
+    for n in range(1, x.shape[1]):
+        left, right = max(left, x[m, n, r, 0]), max(right, x[m, n, r, 1])
+    return max(left, right)
+
+
+@device
+def max_across_lanes(x: Real) -> Real:
+    """The largest `x` of the four lanes that share a row."""
+    x = max(x, from_lane_xor(x, 1))
+    return max(x, from_lane_xor(x, 2))
+
+
+@device
+def sum_across_lanes(x: Real) -> Real:
+    """The sum of `x` over the four lanes that share a row."""
+    x += from_lane_xor(x, 1)
+    return x + from_lane_xor(x, 2)
+
+
+@device
+def scale_row(x: Registers, m: int, r: int, factor: Real) -> None:
+    for n in range(x.shape[1]):
+        x[m, n, r, 0] *= factor
+        x[m, n, r, 1] *= factor

@@ -1,0 +1,41 @@
+"""Which queries each thread block takes. Shared by all kernels."""
+
+from typing import NamedTuple
+
+from ..config import Specialisation
+from ..language.arithmetic import divide, int32
+from ..language.declarations import struct
+from ..language.types import Int32
+
+
+class Task(NamedTuple):
+    """`block_q` queries of one head of one sequence."""
+
+    batch: int
+    head: int
+    kv_head: int
+    first_query: int
+
+
+@struct
+class Schedule(NamedTuple):
+    """Numbers the tasks in the order in which they should start.
+
+    Causal tasks differ in length, and the GPU finishes most evenly if the long ones start first.
+    But tasks that run together should share their K and V in the L2 cache. So the heads of all
+    sequences are cut into *sections* whose K and V fit there, each taken last queries first.
+    """
+
+    heads: Int32
+    heads_per_kv_head: Int32
+    all_heads: Int32  # batch x heads
+    section_heads: Int32
+    tasks_per_head: Int32
+
+    def task(self, config: Specialisation, number: int) -> Task:
+        section, number = divide(number, self.section_heads * self.tasks_per_head)
+        first_head = int32(section * self.section_heads)
+        rank, head = divide(number, min(self.section_heads, int32(self.all_heads - first_head)))
+        batch, head = divide(first_head + head, self.heads)
+        kv_head, _ = divide(head, self.heads_per_kv_head)
+        return Task(batch, head, kv_head, int32((self.tasks_per_head - 1 - rank) * config.block_q))

@@ -1,0 +1,100 @@
+"""Tiles of 16-bit values in shared memory, laid out for the tensor cores.
+
+A *chunk* is eight values: the 16 bytes that one thread copies, or one lane hands to `ldmatrix`.
+A tile is cut into *panels* of 8 or 4 chunks across, and stored panel after panel.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..config import Specialisation
+from ..language.arithmetic import int32, unroll
+from ..language.declarations import device, struct
+from ..language.memory import Pointer, ptr, registers, reinterpret
+from ..language.threads import sync_warp, thread_index
+from ..language.types import Registers
+from ..ptx.ampere import cp_async, load_chunk, store_chunk
+from .fragments import column_of, row_of
+from .problem import Matrix
+
+
+@struct
+class SharedTile(NamedTuple):
+    config: Specialisation
+    data: Pointer
+    rows: int
+    chunks: int  # in a row of the matrix. The tile may be wider.
+    panels: int
+    panel_chunks: int
+
+    def end(self) -> Pointer:
+        return ptr(self.data, 8 * self.rows * self.panels * self.panel_chunks)
+
+    def at(self, row: int, chunk: int, lane_row: int, lane_chunk: int) -> Pointer:
+        """The address of chunk `chunk + lane_chunk` of row `row + lane_row`.
+
+        The swizzle, an XOR with the row, spreads the same chunk of 8 rows over all 32 banks.
+        It repeats every 8 rows and every panel. Keeping the lane's part apart lets the compiler
+        reach the whole tile from a few address registers, with constant offsets. For that, `row`
+        must be a multiple of 8, and `lane_chunk` must not lead out of the panel.
+        """
+        across = self.panel_chunks
+        swizzled = (chunk % across + lane_chunk) ^ (lane_row * across // 8 % across)
+        varying = ptr(self.data, 8 * (lane_row * across + swizzled))
+        return ptr(varying, 8 * across * (chunk // across * self.rows + row))
+
+    def start_load(self, matrix: Matrix, first_row: int) -> None:
+        """The whole block starts filling the tile. Zeros stand for what is past the matrix's edges.
+
+        Each round of copies covers some rows of one panel, a chunk per thread.
+        """
+        across = self.panel_chunks
+        lane_row, lane_chunk = thread_index() // across, thread_index() % across
+        rows_left = int32(matrix.rows - first_row - lane_row)
+        corner = matrix.at(int32(first_row + lane_row), 8 * lane_chunk)
+        round_rows = self.config.threads // across
+        for row in unroll(range(0, self.rows, round_rows)):
+            if row + round_rows <= self.rows or row + lane_row < self.rows:
+                source = ptr(corner, row * matrix.stride)
+                for chunk in unroll(range(0, self.panels * across, across)):
+                    exists = (row < rows_left) & self._has_chunk(chunk, lane_chunk)
+                    target = self.at(row, chunk, lane_row, lane_chunk)
+                    cp_async(target, ptr(source, 8 * chunk), exists)
+
+    def write_fragments(self, first_row: int, x: Registers) -> None:
+        """Round the warp's float32 matrix `x` and put it in the tile."""
+        for m in range(x.shape[0]):
+            for n in unroll(range(x.shape[1])):
+                for r in range(2):
+                    chunk = self.at(16 * m + 8 * r, n, first_row + row_of(0, 0), 0)
+                    pair = reinterpret(ptr(chunk, column_of(0, 0)), np.uint32)
+                    pair[0] = self.config.pack(x[m, n, r, 0], x[m, n, r, 1])
+
+    def store_warp_rows(self, first_row: int, matrix: Matrix, matrix_row: int) -> None:
+        """Copy what the warp wrote to `matrix`, in whole chunks: far fewer stores than pairs."""
+        sync_warp()  # lanes read what other lanes wrote
+        across = self.panel_chunks
+        lane_row, lane_chunk = thread_index() % 32 // across, thread_index() % across
+        rows_left = int32(matrix.rows - matrix_row - lane_row)
+        corner = matrix.at(int32(matrix_row + lane_row), 8 * lane_chunk)
+        words = registers((4,), np.uint32(0))
+        for row in unroll(range(0, self.config.warp_rows, 32 // across)):
+            target, tile_row = ptr(corner, row * matrix.stride), first_row + row % 8 + lane_row
+            for chunk in unroll(range(0, self.panels * across, across)):
+                if self._has_chunk(chunk, lane_chunk):
+                    load_chunk(ptr(words), self.at(row // 8 * 8, chunk, tile_row, lane_chunk))
+                    if row < rows_left:
+                        store_chunk(ptr(target, 8 * chunk), ptr(words))
+
+    def _has_chunk(self, chunk: int, lane_chunk: int) -> bool:
+        # The first test is decided at compile time, and only a last, partial panel fails it.
+        return chunk + self.panel_chunks <= self.chunks or chunk + lane_chunk < self.chunks
+
+
+@device
+def shared_tile(config: Specialisation, data: Pointer, rows: int, columns: int) -> SharedTile:
+    """A tile at `data`, with `columns` rounded up to a multiple of 32."""
+    chunks = (columns + 31) // 32 * 4
+    panel_chunks = 8 if chunks % 8 == 0 else 4
+    return SharedTile(config, data, rows, columns // 8, chunks // panel_chunks, panel_chunks)

@@ -1,0 +1,111 @@
+"""Online softmax: a softmax over keys that arrive one block at a time. Shared by all kernels.
+
+softmax(S) = exp(S - m) / sum(exp(S - m)) for any m. Taking the largest score so far for m keeps
+exp in range. When a later block raises m, all that was summed before shrinks by exp(old m - m).
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ..config import Specialisation
+from ..language.arithmetic import MINUS_INFINITY, ONE, ZERO, exp2, fma, log2, reciprocal
+from ..language.declarations import struct
+from ..language.threads import any_lane
+from ..language.types import Real, Registers
+from .fragments import max_across_lanes, max_in_lane, scale_row, sum_across_lanes
+
+LN_2 = np.float32(math.log(2))
+
+# m may trail the true maximum until a weight would pass 2^8. Then it hardly ever moves.
+HEADROOM = np.float32(8)
+
+# s * scale - m * scale takes one instruction and (s - m) * scale two. But the former keeps the
+# rounding error of m * scale in the exponent, which is harmless only while that product is small.
+FUSED_LIMIT = np.float32(256)
+
+
+@struct
+class OnlineSoftmax(NamedTuple):
+    """The state of a warp's rows. Each array has the shape `[m, r]` of `fragments`."""
+
+    config: Specialisation
+    scale: Real  # the softmax scale times log2(e), since the hardware has only exp2. Positive.
+    row_max: Registers  # the paper's m, before scaling. Starts at -inf.
+    row_sum: Registers  # this lane's share of the paper's l. Starts at 0.
+    correction: Registers  # exp(old m - m), left by `update_max` for `rescale`
+
+    def update_max(self, scores: Registers) -> bool:
+        """m = max(m, rowmax(S)). Returns whether m moved in any row, so that O needs `rescale`."""
+        moves = False
+        for m in range(scores.shape[0]):
+            for r in range(2):
+                moves |= self._outgrown(self.row_max[m, r], max_in_lane(scores, m, r))
+        if not any_lane(moves):
+            return False
+
+        for m in range(scores.shape[0]):
+            for r in range(2):
+                old, peak = self.row_max[m, r], max_across_lanes(max_in_lane(scores, m, r))
+                outgrown = self._outgrown(old, peak)
+                self.row_max[m, r] = peak if outgrown else old
+                self.correction[m, r] = exp2((old - peak) * self.scale) if outgrown else ONE
+                self.row_sum[m, r] *= self.correction[m, r]
+        return True
+
+    def rescale(self, out: Registers) -> None:
+        """O = exp(old m - m) O: restate the output so far in terms of the new m."""
+        for m in range(out.shape[0]):
+            for r in range(2):
+                scale_row(out, m, r, self.correction[m, r])
+
+    def exponentiate(self, scores: Registers) -> None:
+        """Replace the scores S by the weights P = exp(S - m), and add them to l."""
+        self._subtract_large_max(scores)
+        for m in range(scores.shape[0]):
+            for r in range(2):
+                offset = -self.row_max[m, r] * self.scale if self._fuses(m, r) else ZERO
+                left = right = ZERO
+                for n in range(scores.shape[1]):
+                    scores[m, n, r, 0] = exp2(fma(scores[m, n, r, 0], self.scale, offset))
+                    scores[m, n, r, 1] = exp2(fma(scores[m, n, r, 1], self.scale, offset))
+                    left += scores[m, n, r, 0]
+                    right += scores[m, n, r, 1]
+                self.row_sum[m, r] += left + right
+
+    def normalise(self, out: Registers) -> None:
+        """O = O / l, after the last block. A row that saw no key stays 0; a NaN stays NaN."""
+        for m in range(out.shape[0]):
+            for r in range(2):
+                self.row_sum[m, r] = total = sum_across_lanes(self.row_sum[m, r])
+                scale_row(out, m, r, ONE if total == ZERO else reciprocal(total))
+
+    def log_sum_exp(self, m: int, r: int) -> Real:
+        """m + log(l) of a row, after `normalise`."""
+        return (self.row_max[m, r] * self.scale + log2(self.row_sum[m, r])) * LN_2
+
+    def _outgrown(self, row_max: Real, score: Real) -> bool:
+        headroom = HEADROOM if self.config.optimized_softmax else ZERO
+        return (score - row_max) * self.scale > headroom
+
+    def _fuses(self, m: int, r: int) -> bool:
+        """Whether `exponentiate` may subtract this row's m in the instruction that scales."""
+        return self.config.optimized_softmax & (abs(self.row_max[m, r] * self.scale) < FUSED_LIMIT)
+
+    def _subtract_large_max(self, scores: Registers) -> None:
+        """S = S - m, in the rows that cannot fuse the subtraction."""
+        all_fuse = True
+        for m in range(scores.shape[0]):
+            all_fuse &= self._fuses(m, 0) & self._fuses(m, 1)
+        if not any_lane(not all_fuse):
+            return
+
+        for m in range(scores.shape[0]):
+            for r in range(2):
+                # A row that has seen no key yet must get weights of 0, not exp(-inf + inf).
+                skip = self._fuses(m, r) | (self.row_max[m, r] == MINUS_INFINITY)
+                shift = ZERO if skip else self.row_max[m, r]
+                for n in range(scores.shape[1]):
+                    scores[m, n, r, 0] -= shift
+                    scores[m, n, r, 1] -= shift

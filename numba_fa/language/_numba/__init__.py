@@ -1,0 +1,16 @@
+"""The language's Numba extensions. No other package touches Numba's extension API.
+
+Importing this imports Numba, which takes seconds, so only compiling does it.
+"""
+
+import numpy as np
+
+if not hasattr(np, "row_stack"):  # gone from NumPy 2.5; numba-cuda 0.30 still refers to it
+    np.row_stack = np.vstack  # type: ignore[attr-defined,unused-ignore]
+
+from . import arithmetic, memory, threads
+from .calls import declare_all
+from .constants import Constant
+from .signatures import kernel_signature
+
+__all__ = ["Constant", "arithmetic", "declare_all", "kernel_signature", "memory", "threads"]

@@ -1,0 +1,30 @@
+"""Numba types from the annotations of kernels and instructions."""
+
+from collections.abc import Callable
+from typing import Any
+
+from numba.cuda import types
+from numba.cuda.np.numpy_support import from_dtype
+
+from ..declarations import Config, Kernel
+from ..types import MachineType, argument_struct, machine_types
+from .constants import Constant
+
+
+def kernel_signature(kernel: Kernel, config: Config) -> Any:
+    return types.void(Constant(config), _numba_type(argument_struct(kernel), config))
+
+
+def instruction_signature(function: Callable[..., Any]) -> Any:
+    *operands, result = machine_types(function).values()
+    # Numba declares a `void` function as returning a pointer, so the C side returns a dummy int.
+    returns = types.int32 if result is type(None) else _numba_type(result, None)
+    return returns(*(_numba_type(operand, None) for operand in operands))
+
+
+def _numba_type(kind: Any, config: Config | None) -> Any:
+    if isinstance(kind, MachineType):
+        scalar = from_dtype(kind.resolve(config))
+        return types.CPointer(scalar) if kind.is_pointer else scalar
+    fields = [_numba_type(field, config) for field in machine_types(kind).values()]
+    return types.BaseTuple.from_types(fields, kind)

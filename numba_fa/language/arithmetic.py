@@ -1,0 +1,64 @@
+"""Arithmetic and loops that compile to what a CUDA C programmer would write."""
+
+from typing import Any, TypeVar
+
+import numpy as np
+from ml_dtypes import bfloat16
+
+Float = TypeVar("Float", np.float32, np.float64)
+
+# Numba makes a float64 of a bare 1.0, and of everything that it touches.
+ZERO, ONE, MINUS_INFINITY = np.float32(0), np.float32(1), np.float32(-np.inf)
+
+
+def unroll(steps: range) -> range:
+    """`for i in unroll(range(n))` is CUDA C's `#pragma unroll`. Use it only in that form.
+
+    The compiler unrolls short loops over `registers` unasked. Long ones need this hint.
+    """
+    return steps
+
+
+def int32(value: int) -> int:
+    """Keep the low 32 bits. Numba widens integers to 64 bits; this lets it narrow them again."""
+    return (value + 2**31) % 2**32 - 2**31
+
+
+def divide(numerator: int, denominator: int) -> tuple[int, int]:
+    """`divmod` of numbers from 0 to 2^31, without Python's rules for negative ones."""
+    return divmod(numerator, denominator)
+
+
+def fma(a: Float, b: Float, c: Float) -> Float:
+    """a * b + c. In float32 the product is not rounded."""
+    return type(a)(float(a) * float(b) + float(c))
+
+
+def exp2(x: Float) -> Float:
+    """2^x. In float32 one instruction, good to 2 units in the last place."""
+    return np.exp2(x)
+
+
+def log2(x: Float) -> Float:
+    return np.log2(x)
+
+
+def reciprocal(x: Float) -> Float:
+    """1 / x. In float32 one instruction, good to 1 unit in the last place."""
+    return type(x)(1) / x
+
+
+def from_float16(bits: np.uint16) -> np.float32:
+    return np.float32(bits.view(np.float16))
+
+
+def to_float16(x: Any) -> np.uint16:
+    return np.float16(x).view(np.uint16)
+
+
+def from_bfloat16(bits: np.uint16) -> np.float32:
+    return np.uint32(int(bits) << 16).view(np.float32)
+
+
+def to_bfloat16(x: Any) -> np.uint16:
+    return np.uint16(bfloat16(x).view(np.uint16))

@@ -1,0 +1,95 @@
+"""Who a thread is, and how it works with the others of its warp and block."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from .memory import Memory, Pointer
+
+Value = TypeVar("Value")
+
+Collective = Callable[..., Sequence[Any] | None]
+"""Gets each operand as a tuple with one entry per thread. May return one result per thread."""
+
+
+class Thread(Protocol):
+    """A CUDA thread, as the simulator provides it."""
+
+    index: int
+    block_index: int
+    block_count: int
+    shared: Memory
+    copies_in_flight: list[tuple[Pointer, bytes]]
+
+    def with_warp(self, collective: Collective, *operands: Any) -> Any:
+        """Wait for all 32 lanes, run `collective` once, and return this lane's part."""
+
+    def wait_for_block(self) -> None:
+        """Wait for all threads of the block to call this."""
+
+
+class _Running(threading.local):
+    thread: Thread
+
+
+running = _Running()
+"""`running.thread` is the CUDA thread that the simulator is running now."""
+
+
+def thread_index() -> int:
+    """`cuda.threadIdx.x`"""
+    return running.thread.index
+
+
+def block_index() -> int:
+    """`cuda.blockIdx.x`"""
+    return running.thread.block_index
+
+
+def block_count() -> int:
+    """`cuda.gridDim.x`"""
+    return running.thread.block_count
+
+
+def shared_memory(dtype: type[np.generic]) -> Pointer:
+    """The start of the block's shared memory: a `cuda.shared.array` of `config.shared_bytes`."""
+    return Pointer(running.thread.shared, 0, np.dtype(dtype))
+
+
+def sync_block() -> None:
+    """`cuda.syncthreads`: wait for the block, and see what it has written."""
+    running.thread.wait_for_block()
+
+
+def sync_warp() -> None:
+    """`cuda.syncwarp`: wait for the warp, and see what it has written."""
+    running.thread.with_warp(_sync_warp)
+
+
+def from_lane(value: Value, lane: int) -> Value:
+    """`cuda.shfl_sync`: the `value` that `lane` holds."""
+    return running.thread.with_warp(_shuffle, value, lane % 32)
+
+
+def from_lane_xor(value: Value, bits: int) -> Value:
+    """`cuda.shfl_xor_sync`: the `value` of the lane whose number differs from ours in `bits`."""
+    return from_lane(value, running.thread.index ^ bits)
+
+
+def any_lane(condition: Any) -> bool:
+    """`cuda.any_sync`: whether `condition` holds anywhere in the warp."""
+    return bool(running.thread.with_warp(_vote, condition))
+
+
+def _sync_warp() -> None:
+    """Meeting is all there is to it."""
+
+
+def _shuffle(values: Sequence[Any], lanes: Sequence[int]) -> list[Any]:
+    return [values[lane] for lane in lanes]
+
+
+def _vote(conditions: Sequence[Any]) -> list[bool]:
+    return [any(conditions)] * 32

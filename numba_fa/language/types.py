@@ -1,0 +1,60 @@
+"""Annotations that give the machine type of a kernel's argument or an instruction's operand."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Annotated, Any, NamedTuple, get_type_hints
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .declarations import Config, Kernel
+from .memory import Pointer
+
+
+class MachineType(NamedTuple):
+    dtype: type[np.generic] | str
+    """A NumPy scalar type, or the name of the config's attribute that holds one."""
+    is_pointer: bool = False
+
+    def resolve(self, config: Config | None) -> np.dtype[Any]:
+        return np.dtype(getattr(config, self.dtype) if isinstance(self.dtype, str) else self.dtype)
+
+
+Int32 = Annotated[int, MachineType(np.int32)]
+Int64 = Annotated[int, MachineType(np.int64)]
+Uint32 = Annotated[int, MachineType(np.uint32)]
+Float32 = Annotated[np.float32, MachineType(np.float32)]
+Real = Annotated[Any, MachineType("real")]
+"""A number in the precision that the kernel computes in: float32 or float64."""
+
+ElementPointer = Annotated[Pointer, MachineType("element", is_pointer=True)]
+"""Points at values of the kernel's input type. 16-bit floats travel as uint16."""
+HalfPointer = Annotated[Pointer, MachineType(np.uint16, is_pointer=True)]
+Float32Pointer = Annotated[Pointer, MachineType(np.float32, is_pointer=True)]
+
+Registers = NDArray[Any]
+"""An array made by `registers`."""
+Float32Registers = Annotated[Registers, MachineType(np.float32, is_pointer=True)]
+Uint32Registers = Annotated[Registers, MachineType(np.uint32, is_pointer=True)]
+
+
+@cache
+def machine_types(annotated: Callable[..., Any]) -> dict[str, Any]:
+    """The `MachineType`, or else the class, of each field of a struct or operand of a function."""
+    hints = get_type_hints(annotated, include_extras=True)
+    return {name: getattr(hint, "__metadata__", (hint,))[0] for name, hint in hints.items()}
+
+
+def argument_struct(kernel: Kernel) -> type:
+    """The NamedTuple class that holds a kernel's run-time arguments."""
+    return list(machine_types(kernel).values())[1]
+
+
+def map_fields(convert: Callable[[MachineType, Any], Any], arguments: Any) -> Any:
+    """A copy of a nested struct with `convert(type, value)` for each value, in order."""
+    struct: Any = type(arguments)
+    kinds = machine_types(struct).values()
+    return struct._make(
+        convert(kind, value) if isinstance(kind, MachineType) else map_fields(convert, value)
+        for kind, value in zip(kinds, arguments, strict=True)
+    )

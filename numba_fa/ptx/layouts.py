@@ -1,0 +1,28 @@
+"""Which lane holds which element of a tensor-core operand.
+
+All operands are built from one pattern, an 8x8 matrix spread over a warp: lane i holds row i // 4,
+columns 2 (i % 4) and the next. A pair of 16-bit values fills one 32-bit register.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def gather(fragments: NDArray[Any], down: int, across: int) -> NDArray[Any]:
+    """The matrix that 32 lanes hold as `down` x `across` patterns, numbered column by column."""
+    patterns = fragments.reshape(8, 4, across, down, 2)  # row, column pair, pattern, pair
+    return patterns.transpose(3, 0, 2, 1, 4).reshape(8 * down, 8 * across)
+
+
+def scatter(matrix: NDArray[Any]) -> NDArray[Any]:
+    """The inverse of `gather`: one row of values for each lane."""
+    patterns = matrix.reshape(len(matrix) // 8, 8, -1, 4, 2)
+    return patterns.transpose(1, 3, 2, 0, 4).reshape(32, -1)
+
+
+def unpack(lanes: Sequence[NDArray[Any]], dtype: Any) -> NDArray[np.float64]:
+    """The values in every lane's registers of packed 16-bit pairs."""
+    return np.concatenate(lanes).view(dtype).astype(np.float64)

@@ -1,0 +1,1 @@
+"""The GPU back end: compile, cache, load and launch. Private to numba_fa."""

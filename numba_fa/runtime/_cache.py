@@ -1,0 +1,62 @@
+"""Cubins on disk, so that a kernel is compiled once per user and not once per process.
+
+An entry is the SHA-256 of a cubin followed by the cubin. Whatever goes wrong here costs only a
+recompile.
+"""
+
+import hashlib
+import os
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from ..language.declarations import Config, Kernel
+from ._tools import compiler_versions
+
+_PACKAGE = Path(__file__).parent.parent
+_SOURCES = ("config", "kernels", "language", "ptx", "runtime")
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("NUMBA_FA_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "numba_fa"
+
+
+def entry_name(kernel: Kernel, config: Config, capability: tuple[int, int]) -> str:
+    facts = _source_digest(), compiler_versions(), kernel.__module__, kernel.__name__, config
+    digest = hashlib.sha256(repr(facts).encode()).hexdigest()
+    return f"{digest[:40]}.sm_{capability[0]}{capability[1]}.cubin"
+
+
+def read(name: str) -> bytes | None:
+    try:
+        entry = (cache_folder() / name).read_bytes()
+    except (OSError, RuntimeError):  # the latter where the user has no home folder
+        return None
+    digest, cubin = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+    return cubin if hashlib.sha256(cubin).digest() == digest else None
+
+
+def write(name: str, cubin: bytes) -> None:
+    with suppress(OSError, RuntimeError):
+        folder = cache_folder()
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # Written aside and renamed, so that another process sees the whole entry or none of it.
+        with tempfile.TemporaryDirectory(dir=folder) as aside:
+            partial = Path(aside, name)
+            partial.write_bytes(hashlib.sha256(cubin).digest() + cubin)
+            partial.replace(folder / name)
+
+
+@cache
+def _source_digest() -> str:
+    digest = hashlib.sha256()
+    for folder in _SOURCES:
+        for path in sorted((_PACKAGE / folder).rglob("*")):
+            if path.suffix in (".py", ".cu"):
+                digest.update(path.relative_to(_PACKAGE).as_posix().encode() + b"\0")
+                digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,69 @@
+"""Compiles a kernel with Numba. Importing this takes seconds, so only a cache miss does it."""
+
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+from unittest import mock
+
+from ..language import _numba  # first: it makes numba-cuda importable under NumPy 2.5
+from ..language.declarations import Config, Kernel
+
+# isort: split
+from cuda.core import Linker, LinkerOptions, ObjectCode
+from numba import cuda
+from numba.cuda import types
+from numba.cuda.core.compiler_lock import global_compiler_lock
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    log: str  # the linker's: registers, spills and warnings
+
+
+def compile_cubin(kernel: Kernel, config: Config, capability: tuple[int, int]) -> Compiled:
+    """Machine code for an architecture. Needs no GPU and no driver.
+
+    `jit_kernel` gives the same code, but first compiles it to PTX that it never runs.
+    """
+    # Device functions ask for the current GPU's capability even when one is given.
+    gpu = SimpleNamespace(compute_capability=capability)
+    as_if_present = mock.patch("numba.cuda.dispatcher.get_current_device", return_value=gpu)
+    with global_compiler_lock, as_if_present:
+        _numba.declare_all()
+        (code, *instructions), _ = cuda.compile_all(
+            kernel,
+            _numba.kernel_signature(kernel, config),
+            device=False,
+            abi="numba",
+            output="ltoir",
+            cc=capability,
+            **_options(config),
+        )
+    # Link-time optimisation inlines the instructions. Without it, fragments leave the registers.
+    options = LinkerOptions(
+        arch=f"sm_{capability[0]}{capability[1]}", link_time_optimization=True, ptxas_options="-v"
+    )
+    linker = Linker(ObjectCode.from_ltoir(code), *instructions, options=options)
+    cubin = bytes(linker.link("cubin").code)
+    return Compiled(cubin, linker.get_info_log())
+
+
+def jit_kernel(kernel: Kernel, config: Config, device: int) -> tuple[Any, Any]:
+    """An ordinary `cuda.jit` dispatcher compiled for a GPU, and the driver's handle of its code."""
+    with global_compiler_lock, cuda.gpus[device]:
+        _numba.declare_all()
+        signature = _numba.kernel_signature(kernel, config)
+        jit = cuda.jit(signature, lto=True, extensions=[_SkipConstants()], **_options(config))
+        dispatcher = jit(kernel)
+        return dispatcher, dispatcher.compile(signature).library.get_cufunc().handle
+
+
+def _options(config: Config) -> dict[str, Any]:
+    # Explicit, so that Numba's environment variables do not change what the cache stores.
+    return {"launch_bounds": (config.threads, 1), "debug": False, "opt": True}
+
+
+class _SkipConstants:
+    """Tells the dispatcher that a config takes no room among the launch's arguments."""
+
+    def prepare_args(self, kind: Any, value: Any, **_: Any) -> tuple[Any, Any]:
+        return (types.Tuple(()), ()) if isinstance(kind, _numba.Constant) else (kind, value)

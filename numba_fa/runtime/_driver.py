@@ -1,0 +1,127 @@
+"""The CUDA driver: devices, contexts, modules, streams and copies."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from cuda.bindings import driver
+
+from ..config._gpu import Gpu
+
+MAX_DYNAMIC_SHARED = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+
+
+class DriverError(RuntimeError):
+    pass
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """The value that a driver call returned."""
+    if result[0]:
+        raise DriverError(f"the CUDA driver reported {result[0].name}")
+    return result[-1]
+
+
+def why_no_device() -> str | None:
+    try:
+        checked(driver.cuInit(0))
+        return None if device_count() else "no GPU was found"
+    except DriverError as error:
+        return f"no GPU was found ({error})"
+    except (RuntimeError, OSError):  # how cuda.bindings says that it found no libcuda
+        return "no NVIDIA driver was found"
+
+
+def device_count() -> int:
+    return int(checked(driver.cuDeviceGetCount()))
+
+
+def driver_version() -> str:
+    """The newest CUDA version that the driver supports."""
+    major, rest = divmod(checked(driver.cuDriverGetVersion()), 1000)
+    return f"{major}.{rest // 10}"
+
+
+@cache
+def describe_device(device: int) -> Gpu:
+    def attribute(name: str) -> int:
+        key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(checked(driver.cuDeviceGetAttribute(key, device)))
+
+    return Gpu(
+        name=checked(driver.cuDeviceGetName(256, device)).split(b"\0")[0].decode().strip(),
+        capability=(attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")),
+        shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+        l2_bytes=attribute("L2_CACHE_SIZE"),
+    )
+
+
+def current_device() -> int:
+    """The device of this thread's context, or the first one if it has none."""
+    error, device = driver.cuCtxGetDevice()
+    return 0 if error else int(device)
+
+
+def device_of(address: int) -> int:
+    ordinal = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return int(checked(driver.cuPointerGetAttribute(ordinal, address)))
+
+
+@cache
+def primary_context(device: int) -> Any:
+    """The context that CuPy, Numba, PyTorch and JAX all use for a device."""
+    return checked(driver.cuDevicePrimaryCtxRetain(device))
+
+
+@contextmanager
+def on_device(device: int) -> Iterator[None]:
+    """Make a device current for a while. A new thread starts with none."""
+    checked(driver.cuCtxPushCurrent(primary_context(device)))
+    try:
+        yield
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+def load_function(cubin: bytes, device: int, shared_bytes: int) -> Any:
+    """The one kernel in `cubin`, ready to launch on `device`."""
+    with on_device(device):
+        module = checked(driver.cuModuleLoadData(cubin))
+        (function,) = checked(driver.cuModuleEnumerateFunctions(1, module))
+        checked(driver.cuFuncLoad(function))
+        checked(driver.cuFuncSetAttribute(function, MAX_DYNAMIC_SHARED, shared_bytes))
+    return function
+
+
+def order_streams(device: int, first: int, then: int) -> None:
+    """Make stream `then` wait for what is now in stream `first`. The host does not wait."""
+    with on_device(device):
+        event = checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        try:
+            checked(driver.cuEventRecord(event, first))
+            checked(driver.cuStreamWaitEvent(then, event, 0))
+        finally:
+            driver.cuEventDestroy(event)
+
+
+@contextmanager
+def device_memory(size: int) -> Iterator[int]:
+    address = checked(driver.cuMemAlloc(max(size, 1)))
+    try:
+        yield int(address)
+    finally:
+        driver.cuMemFree(address)
+
+
+def upload(device_address: int, host_address: int, size: int, stream: int) -> None:
+    if size:
+        checked(driver.cuMemcpyHtoDAsync(device_address, host_address, size, stream))
+        checked(driver.cuStreamSynchronize(stream))
+
+
+def download(host_address: int, device_address: int, size: int, stream: int) -> None:
+    if size:
+        checked(driver.cuMemcpyDtoHAsync(host_address, device_address, size, stream))
+        checked(driver.cuStreamSynchronize(stream))

@@ -1,0 +1,41 @@
+"""Runs `Work` on host memory."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from .._work import Launch, Runner, Work
+from ..config._gpu import Gpu
+from ..language.memory import Pointer
+from ..language.types import MachineType, map_fields
+from ._memory import CheckedMemory
+from ._scheduler import Block
+
+SIMULATED_GPU = Gpu("the simulated H100", (9, 0), 227 * 1024, 132, 50 * 2**20)
+
+
+def prepare(work: Work) -> Runner:
+    def run(addresses: Sequence[int], stream: int) -> None:
+        buffers = [
+            CheckedMemory.of_host(f"buffer {number}", address, span)
+            for number, (address, span) in enumerate(zip(addresses, work.spans, strict=True))
+        ]
+        for launch in work.launches:
+            _run_launch(launch, addresses, buffers)
+
+    return run
+
+
+def _run_launch(launch: Launch, addresses: Sequence[int], buffers: list[CheckedMemory]) -> None:
+    config = launch.config
+
+    def as_kernel_sees_it(kind: MachineType, value: Any) -> Any:
+        dtype = kind.resolve(config)
+        if kind.is_pointer:
+            return Pointer(buffers[value], addresses[value], dtype)
+        # Numba computes with integers in 64 bits, which Python's int stands in for.
+        return dtype.type(value) if dtype.kind == "f" else int(dtype.type(value))
+
+    body = partial(launch.kernel, config, map_fields(as_kernel_sees_it, launch.arguments))
+    for index in range(launch.blocks):
+        Block(index, launch.blocks, config.threads, config.shared_bytes).run(body)
