@@ -36,10 +36,11 @@ class SharedTile(NamedTuple):
 
         The swizzle, an XOR with the row, spreads the same chunk of 8 rows over all 32 banks.
         It repeats every 8 rows and every panel. Keeping the lane's part apart lets the compiler
-        reach the whole tile from a few address registers, with constant offsets. For that, `row`
-        must be a multiple of 8, and `lane_chunk` must not lead out of the panel.
+        reach the whole tile from a few address registers, with constant offsets. For that,
+        `lane_chunk` must not lead out of the panel.
         """
         across = self.panel_chunks
+        row, lane_row = row // 8 * 8, row % 8 + lane_row
         swizzled = (chunk % across + lane_chunk) ^ (lane_row * across // 8 % across)
         varying = ptr(self.data, 8 * (lane_row * across + swizzled))
         return ptr(varying, 8 * across * (chunk // across * self.rows + row))
@@ -80,10 +81,10 @@ class SharedTile(NamedTuple):
         corner = matrix.at(int32(matrix_row + lane_row), 8 * lane_chunk)
         words = registers((4,), np.uint32(0))
         for row in unroll(range(0, self.config.warp_rows, 32 // across)):
-            target, tile_row = ptr(corner, row * matrix.stride), first_row + row % 8 + lane_row
+            target = ptr(corner, row * matrix.stride)
             for chunk in unroll(range(0, self.panels * across, across)):
                 if self._has_chunk(chunk, lane_chunk):
-                    load_chunk(ptr(words), self.at(row // 8 * 8, chunk, tile_row, lane_chunk))
+                    load_chunk(ptr(words), self.at(row, chunk, first_row + lane_row, lane_chunk))
                     if row < rows_left:
                         store_chunk(ptr(target, 8 * chunk), ptr(words))
 

@@ -1,0 +1,1 @@
+"""Benchmarks of numba_fa beside its peers. Run `python -m bench --help`."""

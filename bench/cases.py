@@ -1,0 +1,42 @@
+"""The problems that are timed."""
+
+from typing import NamedTuple
+
+
+class Case(NamedTuple):
+    batch: int
+    seq: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    causal: bool
+
+    @property
+    def flops(self) -> float:
+        full = 4 * self.batch * self.heads * self.seq**2 * self.head_dim
+        return full / 2 if self.causal else full
+
+
+GRID = [
+    Case(16384 // seq, seq, 2048 // head_dim, 2048 // head_dim, head_dim, causal)
+    for head_dim in (64, 128, 256)
+    for causal in (False, True)
+    for seq in (512, 1024, 4096, 16384)
+]
+
+# The heads of real models, at lengths that are no multiple of any tile.
+MODELS = [
+    Case(64, 257, 16, 16, 64, False),  # ViT-L/14
+    Case(32, 577, 16, 16, 80, False),  # ViT-H at 336 pixels
+    Case(8, 1500, 20, 20, 64, False),  # Whisper large's encoder
+    Case(2, 4429, 24, 24, 128, False),  # a diffusion transformer
+    Case(64, 203, 32, 8, 128, True),  # Llama 3 8B
+    Case(4, 3001, 32, 8, 128, True),
+    Case(16, 701, 14, 2, 64, True),  # Qwen2.5 0.5B
+    Case(2, 4999, 28, 4, 128, True),  # Qwen2.5 7B
+    Case(8, 1777, 32, 32, 80, True),  # Phi-2
+    Case(4, 2345, 32, 32, 96, True),  # Phi-3 mini
+    Case(4, 3333, 16, 8, 256, True),  # Gemma 2 9B
+]
+
+SUITES = {"grid": GRID, "models": MODELS}

@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+
+import numba_fa
+from numba_fa import KernelConfig
+
+from ..support import assert_accurate, random_qkv, skip_unless_gpu_runs
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:.*Grid size")
+def test_launch_and_inspect(kernel):
+    from numba import cuda
+
+    skip_unless_gpu_runs(kernel)
+    q, k, v = random_qkv(100, 150, heads=2, dim=128)  # "mma" needs more than 48 KB for this
+    arrays = [cuda.to_device(x) for x in (q, k, v)]
+    made = numba_fa.numba_kernel(*arrays, causal=True, return_lse=True, config=KernelConfig(kernel))
+
+    stream = cuda.stream()
+    made.dispatcher[made.blocks, made.threads, stream, made.shared_bytes](*made.arguments)
+    stream.synchronize()
+
+    assert_accurate((made.out.copy_to_host(), made.lse.copy_to_host()), q, k, v, causal=True)
+    assert isinstance(made.dispatcher, cuda.dispatcher.CUDADispatcher)
+    assert made.dispatcher.py_func.__name__ == "attention_forward"
+    assert 0 < made.dispatcher.get_regs_per_thread() <= 255
+    assert made.config.kernel == kernel
+    again = numba_fa.numba_kernel(*arrays, causal=True, out=made.out, config=made.config)
+    assert again.dispatcher is made.dispatcher
+    assert (again.out, again.lse) == (made.out, None)
+
+
+@pytest.mark.gpu
+def test_refuses_arrays_that_need_a_copy(cupy):
+    x = cupy.zeros((1, 4, 1, 32), np.float16)[..., ::2]
+    with pytest.raises(ValueError, match="in place"):
+        numba_fa.numba_kernel(x, x, x)
+
+
+def test_refuses_host_arrays():
+    with pytest.raises(TypeError, match="on a GPU"):
+        numba_fa.numba_kernel(*random_qkv(3, 3))

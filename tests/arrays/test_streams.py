@@ -1,0 +1,146 @@
+"""Streams, graphs, threads and devices."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import numba_fa
+
+from ..support import assert_accurate, assert_same_bits, random_qkv
+
+pytestmark = pytest.mark.gpu
+
+STALL = """extern "C" __global__ void stall() {
+    for (long long start = clock64(); clock64() - start < 1000000000;) {}
+}"""
+
+
+class LateInputs:
+    """k, v, and a q that holds its values only once a long kernel on `stream` has ended."""
+
+    def __init__(self, cupy):
+        self.host = random_qkv(100, 100, dim=64)
+        self._values, self.k, self.v = map(cupy.asarray, self.host)
+        self.q = cupy.zeros_like(self._values)
+        self._stall = cupy.RawKernel(STALL, "stall")
+        self._stall.compile()
+        self.stream = cupy.cuda.Stream(non_blocking=True)
+        numba_fa.attention(self.q, self.k, self.v)  # loading a kernel may wait for the GPU
+        cupy.cuda.Device().synchronize()
+
+    def start(self):
+        self._stall((1,), (1,), (), stream=self.stream)
+        self.q.data.copy_from_device_async(self._values.data, self.q.nbytes, self.stream)
+
+    def check(self, cupy, out):
+        assert not self.stream.done, "the call waited for the stream"
+        cupy.cuda.Device().synchronize()
+        assert_accurate(cupy.asarray(out).get(), *self.host)
+
+
+@pytest.fixture
+def late(cupy):
+    return LateInputs(cupy)
+
+
+def test_cupys_current_stream(cupy, late):
+    late.start()
+    with late.stream:
+        out = numba_fa.attention(late.q, late.k, late.v)
+    late.check(cupy, out)
+
+
+@pytest.mark.parametrize("as_handle", [False, True])
+def test_a_chosen_stream(cupy, late, as_handle):
+    late.start()
+    stream = late.stream.ptr if as_handle else late.stream
+    late.check(cupy, numba_fa.attention(late.q, late.k, late.v, stream=stream))
+
+
+@pytest.mark.parametrize("chosen", [False, True])
+def test_pytorchs_streams(cupy, torch, late, chosen):
+    tensors = [torch.from_dlpack(x) for x in (late.q, late.k, late.v)]
+    stream = torch.cuda.ExternalStream(late.stream.ptr)
+    late.start()
+    with torch.cuda.stream(None if chosen else stream):
+        out = numba_fa.attention(*tensors, stream=stream if chosen else None)
+    late.check(cupy, out)
+
+
+@pytest.mark.parametrize("chosen", [False, True])
+def test_numbas_streams(cupy, late, chosen):
+    from numba import cuda
+
+    arrays = [cuda.as_cuda_array(x) for x in (late.q, late.k, late.v)]
+    stream = cuda.external_stream(late.stream.ptr)
+    if not chosen:
+        arrays[0] = arrays[0].bind(stream)
+    late.start()
+    with cuda.defer_cleanup():  # freeing earlier tests' arrays would wait for the GPU
+        out = numba_fa.attention(*arrays, stream=stream if chosen else None)
+    assert out.stream is stream
+    late.check(cupy, out)
+
+
+def test_another_librarys_stream_is_waited_for(cupy, torch, late):
+    q, _, v = (torch.from_numpy(x).cuda() for x in late.host)
+    late.host[1] = late.host[0]  # the late array serves as k
+    torch.cuda.synchronize()
+    late.start()
+    with late.stream:
+        out = numba_fa.attention(q, late.q, v)
+    late.check(cupy, out)
+
+
+@pytest.mark.parametrize("dim", [64, 20])
+def test_a_cuda_graph_replays_on_new_values(torch, kernel, dim):
+    q, k, v = (torch.from_numpy(x).cuda() for x in random_qkv(100, 100, dim=dim))
+    options = {"causal": True, "config": numba_fa.KernelConfig(kernel)}
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):  # with no call beforehand to load the kernel
+        out = numba_fa.attention(q, k, v, **options)
+    q.normal_()
+    graph.replay()
+    assert torch.equal(out, numba_fa.attention(q, k, v, **options))
+
+
+def test_a_cupy_graph(cupy):
+    host = random_qkv(100, 100, dim=64)
+    q, k, v = map(cupy.asarray, host)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        out = numba_fa.attention(q, k, v)
+        stream.begin_capture()
+        numba_fa.attention(q, k, v, out=out)
+        graph = stream.end_capture()
+        q *= -1
+        graph.launch(stream)
+        assert_accurate(out.get(), -host[0], *host[1:])
+
+
+def test_new_threads_share_one_plan(cupy):
+    inputs = [list(map(cupy.asarray, random_qkv(64, 64, dim=48, seed=i))) for i in range(8)]
+    outs = cupy.zeros((8, 100, *inputs[0][0].shape), np.float16)
+    targets = [list(row) for row in outs]  # so that the threads make no CUDA call of their own
+
+    def work(i):
+        for out in targets[i]:
+            numba_fa.attention(*inputs[i], out=out)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8)))
+    for arrays, results in zip(inputs, outs.get(), strict=True):
+        assert_same_bits(results, np.stack([numba_fa.attention(*arrays).get()] * 100))
+
+
+def test_arrays_on_a_gpu_that_is_not_current(cupy):
+    if cupy.cuda.runtime.getDeviceCount() < 2:
+        pytest.skip("needs two GPUs")
+    host = random_qkv(100, 100, dim=128)
+    with cupy.cuda.Device(1):
+        q, k, v = map(cupy.asarray, host)
+    out = numba_fa.attention(q, k, v)
+    assert (out.device.id, cupy.cuda.Device().id) == (1, 0)
+    assert_accurate(out.get(), *host)
+    with pytest.raises(ValueError, match="k is on GPU 0"):
+        numba_fa.attention(q, cupy.asarray(host[1]), v)

@@ -1,0 +1,83 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+from numba_fa import KernelConfig
+from numba_fa.config._defaults import specialise
+
+from ..gpus import GPUS
+
+
+def test_is_frozen_and_hashable():
+    config = KernelConfig("mma", block_q=np.int64(64))
+    assert {config} == {KernelConfig(kernel="mma", block_q=64)}
+    assert type(config.block_q) is int
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        config.block_q = 128
+
+
+@pytest.mark.parametrize(
+    ("fields", "error", "message"),
+    [
+        ({"kernel": "fast"}, ValueError, "kernel is 'fast'; use one of"),
+        ({"block_q": 64.0}, TypeError, "block_q is 64.0; use an integer"),
+        ({"warps": True}, TypeError, "warps is True"),
+        ({"warps": 0}, ValueError, "warps is 0; use 1 to"),
+        ({"block_k": 4096}, ValueError, "block_k is 4096; use 1 to"),
+        ({"block_q": 24}, ValueError, "multiple of 16"),
+        ({"block_q": 64, "warps": 8}, ValueError, "each of 8 warps.*multiple of 128"),
+        ({"kernel": "mma", "block_k": 24}, ValueError, "block_k is 24.*multiple of 16"),
+    ],
+)
+def test_refuses_what_could_never_work(fields, error, message):
+    with pytest.raises(error, match=message):
+        KernelConfig(**fields)
+
+
+@pytest.mark.parametrize(
+    ("config", "gpu", "dtype", "message"),
+    [
+        (
+            KernelConfig("mma", block_q=128, block_k=64, warps=8),
+            "sm_86",
+            "float16",
+            r"131,072 bytes of shared memory, and RTX 3090 \(sm_86\) has 101,376",
+        ),
+        (KernelConfig("mma", block_q=128, warps=4), "sm_90", "float16", "registers per thread"),
+        (KernelConfig("mma"), "sm_75", "float16", r'sm_80 or later.*T4.*kernel="simple"'),
+        (KernelConfig("mma"), "sm_90", "float32", "takes float16 or bfloat16.*are float32"),
+        (KernelConfig(block_k=8), "sm_80", "float16", "multiple of 16"),
+    ],
+)
+def test_refuses_what_does_not_suit_the_problem(config, gpu, dtype, message):
+    with pytest.raises(ValueError, match=message):
+        specialise(config, GPUS[gpu], dtype, 256, 256, False)
+
+
+@pytest.mark.parametrize("gpu", GPUS.values(), ids=list(GPUS))
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+def test_defaults_fit_every_gpu(gpu, dtype):
+    tensor_cores = dtype.endswith("16") and gpu.capability >= (8, 0)
+    for dim in range(1, 257):
+        for dim_v in (1, dim, 256):
+            config = specialise(KernelConfig(), gpu, dtype, dim, dim_v, dim % 2 == 0)
+            assert config.shared_bytes <= gpu.shared_bytes
+            assert (config.kernel != "simple") == tensor_cores
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"block_q": 16},
+        {"block_q": 48},
+        {"block_q": 256},
+        {"warps": 3},
+        {"warps": 8},
+        {"block_k": 128},
+    ],
+)
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_fields_that_are_given_are_kept(fields, dim):
+    config = specialise(KernelConfig("mma", **fields), GPUS["sm_90"], "float16", dim, 64, False)
+    assert dataclasses.asdict(config.as_kernel_config()).items() >= fields.items()

@@ -1,0 +1,61 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from numba_fa.runtime._tools import missing_packages, why_no_gpu
+
+# The processes of one run share a GPU, and JAX would otherwise claim most of it.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # Not the user's cache, but one that later runs can use again.
+    os.environ.setdefault("NUMBA_FA_CACHE_DIR", str(config.rootpath / ".pytest_cache" / "cubins"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and why_no_gpu():
+        pytest.skip(f"needs a GPU: {why_no_gpu()}")
+    if item.get_closest_marker("compiler") and missing_packages():
+        pytest.skip(f"needs the CUDA compiler: no {', '.join(missing_packages())}")
+
+
+@pytest.fixture(params=["simulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(params=["simple", "mma"])
+def kernel(request):
+    return request.param
+
+
+@pytest.fixture
+def cupy():
+    return pytest.importorskip("cupy")
+
+
+@pytest.fixture
+def torch(request):
+    torch = pytest.importorskip("torch")
+    if request.node.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs PyTorch built for CUDA")
+    return torch
+
+
+@pytest.fixture
+def jax(request):
+    jax = pytest.importorskip("jax")
+    if request.node.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs JAX built for CUDA")
+    return jax

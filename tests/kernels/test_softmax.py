@@ -1,0 +1,79 @@
+"""Online softmax equals plain softmax, however the keys are split into blocks."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from numba_fa.config import Specialisation
+from numba_fa.kernels.fragments import column_of, row_of
+from numba_fa.kernels.softmax import OnlineSoftmax
+from numba_fa.language.arithmetic import MINUS_INFINITY, ONE, ZERO
+from numba_fa.language.memory import registers
+
+from ..support import run_kernel
+
+
+class NoArguments(NamedTuple):
+    pass
+
+
+def online_softmax(kernel, scores, cuts, scale):
+    """With the identity for V, the output is the matrix of weights."""
+    keys = scores.shape[1]
+    weights, lse = np.zeros((16, keys + 8)), np.zeros(16)
+
+    def warp(config, _):
+        state = (registers((1, 2), x) for x in (MINUS_INFINITY, ZERO, ONE))
+        softmax = OnlineSoftmax(config, np.float32(scale * np.log2(np.e)), *state)
+        out = registers((1, keys, 2, 2), ZERO)  # a tile per key, to keep the indexing plain
+        for start, stop in pairwise([0, *cuts, keys]):
+            block = registers((1, (stop - start + 7) // 8, 2, 2), MINUS_INFINITY)
+            mine = [
+                (index, start + column_of(index[1], index[3]))
+                for index in np.ndindex(block.shape)
+                if start + column_of(index[1], index[3]) < stop
+            ]
+            for index, key in mine:
+                block[index] = scores[row_of(0, index[2]), key]
+            if softmax.update_max(block):
+                softmax.rescale(out)
+            softmax.exponentiate(block)
+            for index, key in mine:
+                out[0, key, index[2], 0] = block[index]
+        softmax.normalise(out)
+        for r in range(2):
+            weights[row_of(0, r), :keys] += out[0, :, r, 0]
+            lse[row_of(0, r)] = softmax.log_sum_exp(0, r)
+
+    config = Specialisation(kernel, 16, 16, 1, "float16", 16, 16, False)
+    run_kernel("simulator", warp, config, NoArguments(), [])
+    return weights[:, :keys], lse
+
+
+@settings(max_examples=60)
+@given(
+    data=st.data(),
+    kernel=st.sampled_from(["simple", "mma"]),
+    keys=st.integers(2, 40),
+    spread=st.sampled_from([0.01, 1, 10, 300, 1e9]),
+    centre=st.sampled_from([0, 170, -170, 1e12]),
+    hidden=st.sampled_from([0, 0.5, 0.95]),
+    scale=st.sampled_from([0.125, 1.0]),
+)
+def test_equals_plain_softmax_for_any_split(data, kernel, keys, spread, centre, hidden, scale):
+    rng = np.random.default_rng(data.draw(st.integers(0, 999)))
+    scores = rng.normal(centre, spread, (16, keys)).astype(np.float32)
+    scores[rng.random(scores.shape) < hidden] = -np.inf
+    cuts = sorted(data.draw(st.sets(st.integers(1, keys - 1))))
+
+    weights, lse = online_softmax(kernel, scores, cuts, scale)
+
+    scaled = scores.astype(float) * scale
+    with np.errstate(all="ignore"):
+        plain = np.exp(scaled - scaled.max(axis=1, keepdims=True))
+        plain = np.nan_to_num(plain / plain.sum(axis=1, keepdims=True))
+    np.testing.assert_allclose(weights, plain, atol=1e-5)
+    np.testing.assert_allclose(lse, np.logaddexp.reduce(scaled, axis=1), rtol=1e-6, atol=1e-5)

@@ -1,0 +1,134 @@
+"""Each instruction's simulation, and the instruction itself, against the PTX manual's layouts.
+
+Both back ends must give the very same bits, so each is also held against the other.
+"""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from numba_fa.language.declarations import INSTRUCTIONS
+from numba_fa.language.memory import ptr, registers, reinterpret
+from numba_fa.language.threads import shared_memory, sync_block, thread_index
+from numba_fa.ptx import ampere
+
+from ..probes import Arrays, Probe, probe
+from ..support import assert_same_bits, bfloat16, skip_unless_gpu_runs
+
+GROUP, PAIR = np.arange(32) // 4, np.arange(32) % 4 * 2
+RNG = np.random.default_rng
+
+
+@pytest.fixture(autouse=True)
+def _needs_ampere(request):
+    if request.node.get_closest_marker("gpu"):
+        skip_unless_gpu_runs("mma")
+
+
+def pairs(matrix, corners):
+    """For each lane, two neighbouring elements of the 8x8 block at each corner."""
+    return np.stack([matrix[GROUP + i, PAIR + j + c] for i, j in corners for c in (0, 1)], axis=1)
+
+
+def mma_kernel(config: Probe, arrays: Arrays):
+    source, target = ptr(arrays.source, 10 * thread_index()), ptr(arrays.target, 4 * thread_index())
+    a, b = registers((4,), np.uint32(0)), registers((2,), np.uint32(0))
+    c = registers((2, 2), np.float32(0))
+    for i in range(4):
+        a[i], b[i % 2] = source[i], source[4 + i % 2]
+        c[i // 2, i % 2] = reinterpret(source, np.float32)[6 + i]
+    config.function(ptr(c), ptr(a), ptr(b))
+    for i in range(4):
+        reinterpret(target, np.float32)[i] = c[i // 2, i % 2]
+
+
+@pytest.mark.parametrize(
+    ("mma", "dtype"), [(ampere.mma_float16, np.float16), (ampere.mma_bfloat16, bfloat16)]
+)
+def test_mma(backend, mma, dtype):
+    # Eighths, so that no sum is rounded.
+    a, b, c = (
+        RNG(i).integers(-99, 99, shape) / 8 for i, shape in enumerate([(16, 16), (16, 8), (16, 8)])
+    )
+    operands = (
+        pairs(a, [(0, 0), (8, 0), (0, 8), (8, 8)]).astype(dtype),
+        pairs(b.T, [(0, 0), (0, 8)]).astype(dtype),
+        pairs(c, [(0, 0), (8, 0)]).astype(np.float32),
+    )
+    source = np.hstack([x.view(np.uint32) for x in operands])
+    result = probe(backend, mma_kernel, Probe(function=mma), source, (32, 4)).view(np.float32)
+    np.testing.assert_array_equal(result, pairs(c + a @ b, [(0, 0), (8, 0)]))
+
+
+def pack_kernel(config: Probe, arrays: Arrays):
+    values = reinterpret(ptr(arrays.source, 2 * thread_index()), np.float32)
+    arrays.target[thread_index()] = config.function(values[0], values[1])
+
+
+@pytest.mark.parametrize(
+    ("pack", "dtype"), [(ampere.pack_float16, np.float16), (ampere.pack_bfloat16, bfloat16)]
+)
+def test_pack(backend, pack, dtype):
+    eps = float(ml_dtypes.finfo(dtype).eps)
+    values = RNG(0).standard_normal(64).astype(np.float32)
+    values[:10] = (
+        1 + eps / 2,
+        1 + 3 * eps / 2,
+        np.inf,
+        -np.inf,
+        -0.0,
+        1e-6,
+        1e-40,
+        65520,
+        3.4e38,
+        np.nan,
+    )
+    result = probe(backend, pack_kernel, Probe(function=pack), values, 32).view(dtype)
+    assert np.isnan(result[9].astype(float))
+    with np.errstate(over="ignore"):
+        assert_same_bits(np.delete(result, 9), np.delete(values, 9).astype(dtype))
+
+
+def ldmatrix_kernel(config: Probe, arrays: Arrays):
+    lane, shared = thread_index(), shared_memory(np.uint16)
+    for i in range(8):
+        shared[8 * lane + i] = arrays.source[8 * lane + i]
+    sync_block()
+    fragments = registers((4,), np.uint32(0))
+    config.function(ptr(fragments), ptr(shared, 8 * (lane * 5 % 32)))
+    for i in range(4):
+        reinterpret(arrays.target, np.uint32)[4 * lane + i] = fragments[i]
+
+
+@pytest.mark.parametrize("ldmatrix", [ampere.ldmatrix, ampere.ldmatrix_transposed])
+def test_ldmatrix(backend, ldmatrix):
+    rows = np.arange(256, dtype=np.uint16).reshape(32, 8)
+    result = probe(backend, ldmatrix_kernel, Probe(np.uint16, ldmatrix), rows, (32, 8))
+    matrices = rows[np.arange(32) * 5 % 32].reshape(4, 8, 8)
+    if ldmatrix is ampere.ldmatrix_transposed:
+        matrices = matrices.swapaxes(1, 2)
+    np.testing.assert_array_equal(result, np.hstack([pairs(x, [(0, 0)]) for x in matrices]))
+
+
+def chunk_kernel(config: Probe, arrays: Arrays):
+    lane, shared = thread_index(), shared_memory(np.uint16)
+    ampere.cp_async(ptr(shared, 8 * lane), ptr(arrays.source, 8 * lane), lane < 20)
+    ampere.cp_async_wait()
+    sync_block()
+    words = registers((4,), np.uint32(0))
+    ampere.load_chunk(ptr(words), ptr(shared, 8 * (31 - lane)))
+    ampere.store_chunk(ptr(arrays.target, 8 * lane), ptr(words))
+
+
+def test_chunks_through_shared_memory(backend):
+    rows = np.arange(1, 161, dtype=np.uint16).reshape(20, 8)  # the other lanes point past its end
+    result = probe(backend, chunk_kernel, Probe(np.uint16), rows, (32, 8))
+    np.testing.assert_array_equal(result[::-1], np.pad(rows, [(0, 12), (0, 0)]))
+
+
+def test_every_instruction_is_tested_here():
+    with open(__file__) as file:
+        text = file.read()
+    names = [f.__name__ for f in INSTRUCTIONS if f.__module__ == ampere.__name__]
+    assert names
+    assert [name for name in names if f"ampere.{name}" not in text] == []

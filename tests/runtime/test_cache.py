@@ -1,0 +1,109 @@
+import dataclasses
+import json
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+
+from numba_fa.kernels.copy import CopyConfig, copy_rows
+from numba_fa.runtime import _cache
+from numba_fa.runtime._cubins import get_cubin
+
+CONFIG = CopyConfig.for_bytes(2, 2)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_FA_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """Stands in for the compiler, and lists its calls."""
+    calls = []
+
+    def compile_cubin(*args):
+        calls.append(args)
+        return SimpleNamespace(cubin=b"machine code")
+
+    compiler = SimpleNamespace(compile_cubin=compile_cubin)
+    monkeypatch.setitem(sys.modules, "numba_fa.runtime._compile", compiler)
+    return calls
+
+
+def fetch():
+    return get_cubin(copy_rows, CONFIG, (8, 0))
+
+
+def test_compiles_once(folder, compiles):
+    assert [fetch(), fetch()] == [b"machine code"] * 2
+    assert len(compiles) == len(list(folder.iterdir())) == 1
+    assert folder.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("damage", [lambda x: b"", lambda x: x[:-1], lambda x: x[:-1] + b"!"])
+def test_a_corrupt_entry_costs_one_recompile(folder, compiles, damage):
+    fetch()
+    (entry,) = folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert [fetch(), fetch()] == [b"machine code"] * 2
+    assert len(compiles) == 2
+
+
+def test_a_folder_that_cannot_be_written_costs_only_recompiles(folder, compiles):
+    folder.write_text("a file in its place stops root too")
+    assert [fetch(), fetch()] == [b"machine code"] * 2
+    assert folder.read_text() == "a file in its place stops root too"
+
+
+def test_readers_never_see_half_an_entry(folder):
+    cubins = [bytes([i]) * 200_000 for i in range(4)]
+    _cache.write("entry", cubins[0])
+
+    def rewrite_and_read(cubin):
+        _cache.write("entry", cubin)
+        return _cache.read("entry") in cubins
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(rewrite_and_read, cubins * 25))
+    assert [path.name for path in folder.iterdir()] == ["entry"]
+
+
+def test_the_key_covers_config_architecture_tools_and_sources(monkeypatch, tmp_path):
+    def name(config=CONFIG, capability=(8, 0)):
+        _cache._source_digest.cache_clear()
+        try:
+            return _cache.entry_name(copy_rows, config, capability)
+        finally:
+            _cache._source_digest.cache_clear()
+
+    names = [name(), name(dataclasses.replace(CONFIG, parts=2)), name(capability=(8, 6))]
+    monkeypatch.setattr(_cache, "_PACKAGE", shutil.copytree(_cache._PACKAGE, tmp_path / "copy"))
+    assert name() == names[0]
+    for source in "kernels/softmax.py", "ptx/ampere.cu", "language/_numba/memory.py":
+        with open(_cache._PACKAGE / source, "a") as file:
+            file.write("\n")
+        names.append(name())
+    monkeypatch.setattr(_cache, "compiler_versions", lambda: {"numba": "99"})
+    names.append(name())
+    assert len(set(names)) == len(names)
+
+
+@pytest.mark.gpu
+def test_a_second_process_and_a_new_length_compile_nothing(folder):
+    program = """
+import json, sys, numpy as np, numba_fa
+for batch, tokens, heads, scale in (1, 64, 1, None), (3, 1001, 5, -2.0):
+    x = np.ones((batch, tokens, heads, 32), np.float16)
+    assert (numba_fa.attention(x, x, x, scale=scale, return_lse=tokens > 64)[0] == 1).all()
+print(json.dumps("numba" in sys.modules))
+"""
+    command = [sys.executable, "-c", program]
+    imported_numba = [json.loads(subprocess.check_output(command)) for _ in range(2)]
+    assert imported_numba == [True, False]
+    assert len(os.listdir(folder)) == 1

@@ -1,0 +1,85 @@
+"""Launching, against a stand-in for a driver with two GPUs."""
+
+import ctypes
+import sys
+import threading
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import pytest
+
+from numba_fa._work import Launch, Work
+from numba_fa.api._request import Options, check_request
+from numba_fa.language.types import Float32, Float32Pointer, Int32, Int64
+from numba_fa.runtime._arguments import ArgumentPacker
+from numba_fa.runtime._cubins import get_cubin
+
+from ..probes import Probe
+
+
+class Inner(NamedTuple):
+    count: Int32
+    data: Float32Pointer
+
+
+class Arguments(NamedTuple):
+    first: Float32Pointer
+    inner: Inner
+    offset: Int64
+    factor: Float32
+
+
+LAUNCH = Launch(print, Probe(), Arguments(1, Inner(-7, 0), -(2**40), 0.5), blocks=3)
+C_TYPES = ctypes.c_uint64, ctypes.c_int32, ctypes.c_uint64, ctypes.c_int64, ctypes.c_float
+
+
+def unpack(table):
+    entries = (ctypes.c_void_p * len(C_TYPES)).from_address(table)
+    return [kind.from_address(entry).value for kind, entry in zip(C_TYPES, entries, strict=True)]
+
+
+def test_each_thread_packs_its_own_arguments():
+    packer = ArgumentPacker(LAUNCH)
+    table = packer.pack([2**47, 16])
+    other = threading.Thread(target=packer.pack, args=([1, 2],))
+    other.start()
+    other.join()
+    assert unpack(table) == [16, -7, 2**47, -(2**40), 0.5]
+
+
+@pytest.mark.compiler
+@pytest.mark.parametrize("current", [0, 100, 101], ids=["no context", "GPU 0", "GPU 1"])
+def test_runs_in_the_context_of_the_arrays_gpu(monkeypatch, current):
+    from numba_fa.runtime import _backend, _driver
+
+    contexts, launches = [current], []
+
+    def launch(function, blocks, *rest):
+        launches.append((function, blocks, contexts[-1], rest[-3], unpack(rest[-2])[0]))
+        return (0,)
+
+    driver = SimpleNamespace(
+        cuCtxPushCurrent=lambda context: (contexts.append(context),), cuCtxPopCurrent=contexts.pop
+    )
+    monkeypatch.setattr(_driver, "driver", driver)
+    monkeypatch.setattr(_driver, "primary_context", lambda device: 100 + device)
+    monkeypatch.setattr(_backend, "cuCtxGetCurrent", lambda: (0, contexts[-1]))
+    monkeypatch.setattr(_backend, "cuLaunchKernel", launch)
+    monkeypatch.setattr(_backend, "_function", lambda *key: f"loaded on GPU {key[2]}")
+
+    _backend.prepare(Work((LAUNCH,), ()), device=1)([0, 32], 555)
+
+    assert launches == [("loaded on GPU 1", 3, 101, 555, 32)]
+    assert contexts == [current]
+
+
+def test_arrays_on_two_gpus_are_refused():
+    descriptions = [((4, 8), None, True, "float16", device, 0) for device in (1, 0, 1)]
+    with pytest.raises(ValueError, match="q is on GPU 1, k is on GPU 0 and v is on GPU 1"):
+        check_request(descriptions, Options(None, False, "bshd", False, None))
+
+
+def test_a_missing_compiler_names_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "numba_fa.runtime._compile", None)
+    with pytest.raises(RuntimeError, match=r'pip install "\.\[cu12\]"'):
+        get_cubin(print, Probe(), (8, 0))

@@ -1,0 +1,34 @@
+import math
+
+import numpy as np
+import pytest
+
+from numba_fa import reference
+
+from .support import random_qkv
+
+
+def test_a_case_worked_by_hand():
+    q, k, v = [[math.log(3)]], [[0.0], [1.0]], [[4.0, 0.0], [8.0, 1.0]]
+    out, lse = reference.attention(q, k, v, return_lse=True)
+    np.testing.assert_allclose(out, [[7.0, 0.75]])  # the weights are 1/4 and 3/4
+    np.testing.assert_allclose(lse, [math.log(4)])
+
+
+@pytest.mark.parametrize("causal", [False, "top_left"])
+def test_equals_pytorch(torch, causal):
+    q, k, v = (
+        x.swapaxes(1, 2)
+        for x in random_qkv(7, 11, batch=2, heads=6, kv_heads=2, dim_v=5, dtype=float)
+    )
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        *map(torch.from_numpy, (q, k, v)), is_causal=bool(causal), scale=0.3, enable_gqa=True
+    )
+    out = reference.attention(q, k, v, causal=causal, scale=0.3, layout="bhsd")
+    np.testing.assert_allclose(out, expected.numpy(), atol=1e-14)
+
+
+def test_refuses_arrays_that_would_only_broadcast():
+    q, k, v = random_qkv(3, 3, batch=2)
+    with pytest.raises(ValueError, match="do not belong together"):
+        reference.attention(q, k[:1], v[:1])
