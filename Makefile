@@ -1,0 +1,34 @@
+# Each target creates .venv and installs what it needs. PYTHON and CUDA (12 or 13) can be set.
+PYTHON ?= python3
+BIN := .venv/bin
+
+# The newest CUDA that the driver supports, if there is a GPU.
+DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA [A-Za-z ]*: *\([0-9]*\).*/\1/p')
+CUDA ?= $(if $(DRIVER_CUDA),$(if $(filter 11 12,$(DRIVER_CUDA)),12,13))
+GPU_EXTRA := $(if $(CUDA),cu$(CUDA),base)
+# The machine-code tests compile without a GPU, wherever NVIDIA's packages exist.
+COMPILER_EXTRA := $(if $(CUDA),cu$(CUDA),$(if $(filter Linux,$(shell uname -s)),cu13,base))
+
+.PHONY: demo test lint bench
+.NOTPARALLEL:
+
+demo: .venv/has-$(GPU_EXTRA)
+	$(BIN)/python -m numba_fa demo
+
+test: .venv/has-$(COMPILER_EXTRA) .venv/has-test
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8
+
+lint: .venv/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/has-$(GPU_EXTRA) .venv/has-bench
+	$(BIN)/python -m bench
+
+.venv/has-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".$(if $(filter base,$*),,[$*])"
+	touch $@
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
