@@ -1,5 +1,6 @@
 """`numba_fa.attention`."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -56,12 +57,12 @@ def attention(
     descriptions = operands.descriptions
     where = choose_backend(backend, descriptions[0][4], stream)
     try:
-        request, job = _plan(where, scale, causal, layout, return_lse, config, *descriptions)
+        request, spans, job = _plan(where, scale, causal, layout, return_lse, config, *descriptions)
     except TypeError:  # perhaps an unhashable option, which deserves a better message
         check_options(Options(scale, causal, layout, return_lse, config))
         raise
     if out is not None:
-        claim_out(out, request, operands)
+        claim_out(out, request, spans, operands)
     if where[0] == FALLBACK:
         warn_of_fallback_once()
 
@@ -71,12 +72,12 @@ def attention(
     return (out, made[0]) if return_lse else out
 
 
-def claim_out(out: Any, request: Request, operands: Operands) -> None:
+def claim_out(out: Any, request: Request, spans: Sequence[range], operands: Operands) -> None:
     """The checks of `out` that depend on more than its layout."""
     library = library_of(out, "out")
     if not library.is_writable(out):
         raise ValueError("out is read-only; pass a writable array, or None")
-    check_no_overlap(request, operands.addresses)
+    check_no_overlap(request, spans, operands.addresses)
     library.note_written(out)
 
 
@@ -91,6 +92,7 @@ def _plan(
     return_lse: Any,
     config: Any,
     *descriptions: Description,
-) -> tuple[Request, Job]:
+) -> tuple[Request, list[range], Job]:
     request = check_request(descriptions, Options(scale, causal, layout, return_lse, config))
-    return request, make_job(request, len(descriptions) == 3, *where)
+    spans = [layout.span for layout in request.layouts]
+    return request, spans, make_job(request, len(descriptions) == 3, *where)

@@ -76,7 +76,7 @@ def numba_kernel(
             'non-empty arrays that the kernel can use in place, or use KernelConfig("simple")'
         )
     if out is not None:
-        claim_out(out, request, operands)
+        claim_out(out, request, forward.work.spans, operands)
     kernel, chosen, problem, blocks = forward.work.launches[0]
     dispatcher = get_dispatcher(kernel, chosen, device)
 

@@ -105,15 +105,16 @@ def check_options(options: Options) -> tuple[float | None, str | None]:
     raise ValueError(f"scale is {scale}; use a finite number")
 
 
-def check_no_overlap(request: Request, addresses: Sequence[int]) -> None:
-    """Blocks would read what other blocks have already overwritten."""
-    out_span = request.out.span
-    out_low, out_high = addresses[3] + out_span.start, addresses[3] + out_span.stop
-    for name, layout, address in zip("qkv", request.layouts, addresses, strict=False):
-        span = layout.span
-        near = address + span.start < out_high and out_low < address + span.stop
-        if near and overlap(layout, address, request.out, addresses[3]):
-            raise ValueError(f"out overlaps {name} in memory; pass a separate array, or None")
+def check_no_overlap(request: Request, spans: Sequence[range], addresses: Sequence[int]) -> None:
+    """Blocks would read what other blocks have already overwritten.
+
+    `spans` are those of the request's layouts. They settle nearly every call, and quickly.
+    """
+    out_low, out_high = addresses[3] + spans[3].start, addresses[3] + spans[3].stop
+    for i in range(3):
+        near = addresses[i] + spans[i].start < out_high and out_low < addresses[i] + spans[i].stop
+        if near and overlap(request.layouts[i], addresses[i], request.out, addresses[3]):
+            raise ValueError(f"out overlaps {NAMES[i]} in memory; pass a separate array, or None")
 
 
 def _each(values: Sequence[Any]) -> str:

@@ -56,11 +56,12 @@ def _preferred_tiles(kernel: str, head_dim: int, head_dim_v: int) -> Iterator[Ti
     if kernel == "simple":
         yield from (Tiles(64, 32, 4), Tiles(32, 16, 2), Tiles(16, 8, 1))
         return
-    # Two row tiles per warp halve the reads of K and V, as long as O leaves registers for them.
-    if max(head_dim, head_dim_v) <= 64:
-        yield Tiles(128, 128, 4)
-    if max(head_dim, head_dim_v) <= 128:
-        yield Tiles(128, 64, 4)
+    # Two row tiles per warp halve the reads of K and V. The keys get the registers that O leaves.
+    widest = max(head_dim, head_dim_v)
+    if widest <= 128:
+        yield Tiles(128, 128 if widest <= 64 else 64 if widest <= 96 else 48, 4)
+    if widest > 192:
+        yield Tiles(128, 128, 8)
     yield from (Tiles(64, 64, 4), Tiles(64, 32, 4), Tiles(16, 16, 1))
 
 

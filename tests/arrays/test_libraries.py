@@ -117,8 +117,11 @@ def test_numba(dtype, queries, dim):
     from numba import cuda
 
     q, k, v = random_qkv(queries, 12, dim=dim, dtype=dtype)
-    results = numba_fa.attention(*map(cuda.to_device, (q, k, v)), return_lse=True)
-    assert_accurate(tuple(x.copy_to_host() for x in results), q, k, v)
+    bits = f"u{q.itemsize}"  # Numba holds bfloat16, but cannot copy it
+    arrays = [cuda.to_device(x.view(bits)).view(dtype) for x in (q, k, v)]
+    out, lse = numba_fa.attention(*arrays, return_lse=True)
+    assert out.dtype == dtype
+    assert_accurate((out.view(bits).copy_to_host().view(dtype), lse.copy_to_host()), q, k, v)
 
 
 @gpu
