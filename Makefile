@@ -4,7 +4,9 @@ BIN := .venv/bin
 
 # The newest CUDA that the driver supports, if there is a GPU.
 DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA [A-Za-z ]*: *\([0-9]*\).*/\1/p')
-CUDA ?= $(if $(DRIVER_CUDA),$(if $(filter 11 12,$(DRIVER_CUDA)),12,13))
+# CUDA 13 cannot compile for GPUs before sm_75.
+OLD_GPU := $(shell nvidia-smi --query-gpu=compute_cap --format=csv 2>/dev/null | grep -E '^([56]\.|7\.[02])')
+CUDA ?= $(if $(DRIVER_CUDA),$(if $(OLD_GPU)$(filter 11 12,$(DRIVER_CUDA)),12,13))
 GPU_EXTRA := $(if $(CUDA),cu$(CUDA),base)
 # The machine-code tests compile without a GPU, wherever NVIDIA's packages exist.
 COMPILER_EXTRA := $(if $(CUDA),cu$(CUDA),$(if $(filter Linux,$(shell uname -s)),cu13,base))

@@ -1,6 +1,7 @@
 """Report the GPU, the versions of what is installed, and what is missing."""
 
 import platform
+from importlib.util import find_spec
 
 from .. import __version__
 from ..config import KernelConfig
@@ -25,11 +26,16 @@ def run() -> int:
             _show(name, version)
     _show("Cubin cache", str(cache_folder()))
 
-    missing = [_tools.why_no_gpu(), None if _tools.missing_packages() else _why_no_compiler()]
+    missing = [_tools.why_no_gpu()]
     if missing[0] is None:
-        _show_gpus()
+        capability = _show_gpus()
+        if not find_spec("cupy"):
+            missing.append(f"CuPy, which the demo times with: {_tools.INSTALL_HINT}")
     else:
+        capability = (8, 0)
         _show("GPU", "none in use; host arrays run in the simulator")
+    if not _tools.missing_packages():
+        missing.append(_why_no_compiler(capability))
     for problem in list(filter(None, missing)) or ["nothing"]:
         _show("Missing", problem)
     return 0
@@ -39,18 +45,20 @@ def _show(label: str, value: str) -> None:
     print(f"{label:<24}{value}")
 
 
-def _show_gpus() -> None:
+def _show_gpus() -> tuple[int, int]:
+    """Returns the capability of the oldest."""
     from ..runtime import _driver
 
     _show("Driver", f"up to CUDA {_driver.driver_version()}")
-    for device in range(_driver.device_count()):
-        gpu = _driver.describe_device(device)
+    gpus = [_driver.describe_device(device) for device in range(_driver.device_count())]
+    for device, gpu in enumerate(gpus):
         kernel = specialise(KernelConfig(), gpu, "float16", 64, 64, False).kernel
         shared = f"{gpu.shared_bytes // 1024} KB of shared memory per block"
         _show(f"GPU {device}", f'{gpu}, {shared}; float16 runs on "{kernel}"')
+    return min(gpu.capability for gpu in gpus)
 
 
-def _why_no_compiler() -> str | None:
+def _why_no_compiler(capability: tuple[int, int]) -> str | None:
     """Packages can be there while the libraries that they load are not, so compile something."""
     try:
         with compiler_required():
@@ -59,7 +67,7 @@ def _why_no_compiler() -> str | None:
             from ..runtime._compile import compile_cubin
 
             nvrtc.nvrtcVersion()
-            compile_cubin(copy_rows, CopyConfig.for_bytes(1, 1), (8, 0))
+            compile_cubin(copy_rows, CopyConfig.for_bytes(1, 1), capability)
     except RuntimeError as error:
         return str(error)
     return None

@@ -55,7 +55,7 @@ def attention(
     """
     operands = Operands((q, k, v) if out is None else (q, k, v, out), stream)
     descriptions = operands.descriptions
-    where = choose_backend(backend, descriptions[0][4], stream)
+    where = choose_backend(backend, operands.device, stream)
     try:
         request, spans, job = _plan(where, scale, causal, layout, return_lse, config, *descriptions)
     except TypeError:  # perhaps an unhashable option, which deserves a better message

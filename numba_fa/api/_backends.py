@@ -7,6 +7,7 @@ from typing import Any
 from ..arrays._layout import HOST, Layout
 from ..arrays._library import Job
 from ..config._specialisation import round_up
+from ..runtime import _cache  # noqa: F401 - it notes the sources as they are at import
 from ..runtime._tools import require_gpu, why_simulate
 from ._forward import Forward, plan_forward
 from ._request import Request

@@ -130,7 +130,11 @@ def _check_dtypes(dtypes: Sequence[str]) -> None:
 
 def _check_devices(layouts: Sequence[Layout]) -> None:
     places = ["on the host" if x.device == HOST else f"on GPU {x.device}" for x in layouts]
-    if len(set(places)) > 1:
+    # An empty array may have no address by which to tell its GPU.
+    if (
+        len({x.device for x in layouts if x.size}) > 1
+        or len({x.device == HOST for x in layouts}) > 1
+    ):
         raise ValueError(f"{_each(places)}; move them all to one device")
 
 

@@ -39,13 +39,8 @@ class CuPy(Library):
 
 @contextmanager
 def on_stream(device: int, handle: int) -> Iterator[None]:
-    with cupy.cuda.Device(device):
-        if hasattr(cupy.cuda.Stream, "from_external"):  # CuPy 14 deprecates ExternalStream
-            stream = cupy.cuda.Stream.from_external(_StreamHandle(handle))
-        else:
-            stream = cupy.cuda.ExternalStream(handle, device)
-        with stream:
-            yield
+    with cupy.cuda.Device(device), cupy.cuda.Stream.from_external(_StreamHandle(handle)):
+        yield
 
 
 class _StreamHandle:

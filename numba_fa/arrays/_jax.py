@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental.buffer_callback import buffer_callback
 
 from ._layout import Description, numpy_dtype
 from ._library import Job, Library
@@ -71,6 +70,11 @@ def _device(array: Any, name: str) -> Any:
 
 @lru_cache(maxsize=256)
 def _as_jax_function(job: Job) -> Any:
+    try:
+        from jax.experimental.buffer_callback import buffer_callback
+    except ImportError as error:
+        raise RuntimeError("JAX arrays on a GPU need a newer JAX: pip install -U jax") from error
+
     def callback(context: Any, made: Sequence[Any], *arrays: Any) -> None:
         stream = context.stream
         buffers = [DLPack().describe(buffer, "a buffer", stream) for buffer in (*arrays, *made)]

@@ -5,10 +5,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 from numba import cuda
 
-from ._layout import Layout, numpy_dtype
+from ._layout import Description, Layout, numpy_dtype
 from ._library import Job, Library
+from ._numpy import NumPy
 from ._protocols import CudaArrayInterface
 
 
@@ -25,10 +27,15 @@ class Numba(CudaArrayInterface):
             array = cuda.device_array(layout.shape, numpy_dtype(layout.dtype), stream=stream)
         return array, array.__cuda_array_interface__["data"][0]
 
+    def stream_of(self, array: Any) -> int:
+        return super().stream_of(array) or 0  # its interface does not name the default stream
+
     @contextmanager
     def allocating_on(self, like: Any, stream: Any, handle: int) -> Iterator[None]:
-        is_numbas = isinstance(stream, cuda.cudadrv.driver.Stream)
-        self._chosen.stream = stream if is_numbas else cuda.external_stream(handle)
+        if not isinstance(stream, type(cuda.default_stream())):
+            foreign, stream = stream, cuda.external_stream(handle)
+            stream.keeps_alive = foreign  # the results stay bound to it
+        self._chosen.stream = stream
         try:
             yield
         finally:
@@ -36,3 +43,14 @@ class Numba(CudaArrayInterface):
 
     def run(self, job: Job, arrays: Sequence[Any], addresses: list[int], stream: int) -> list[Any]:
         return Library.run(self, job, arrays, addresses, stream)
+
+
+class SimulatedNumba(NumPy):
+    """What Numba makes in place of device arrays under NUMBA_ENABLE_CUDASIM=1."""
+
+    def describe(self, array: Any, name: str, stream: int) -> tuple[int, Description, Any]:
+        return super().describe(np.asarray(array), name, stream)
+
+    def empty(self, like: Any, layout: Layout) -> tuple[Any, int]:
+        array, address = super().empty(like, layout)
+        return type(like)(array), address

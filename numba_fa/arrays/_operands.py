@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
-from ._layout import Description
+from ._layout import HOST, Description
 from ._library import Job, Library
 from ._protocols import CudaArrayInterface, DLPack
 from ._streams import stream_handle
@@ -14,11 +14,12 @@ NAMES = ("q", "k", "v", "out")
 
 # The module and name of an array class, and of the library class here that serves it.
 _KNOWN = (
-    ("numpy", "ndarray", "._numpy", "NumPy"),
     ("torch", "Tensor", "._torch", "Torch"),
     ("cupy", "ndarray", "._cupy", "CuPy"),
     ("jax", "Array", "._jax", "Jax"),
     ("numba.cuda.cudadrv.devicearray", "DeviceNDArrayBase", "._numba", "Numba"),
+    ("numba.cuda.simulator.cudadrv.devicearray", "FakeCUDAArray", "._numba", "SimulatedNumba"),
+    ("numpy", "ndarray", "._numpy", "NumPy"),  # last: Numba's managed arrays derive from it
 )
 _instances: dict[str, Library] = {}
 _by_class: dict[type, Library] = {}
@@ -47,6 +48,7 @@ class Operands:
 
     __slots__ = (
         "_arrays",
+        "_borrows",
         "_chosen_stream",
         "_other_streams",
         "_owners",
@@ -65,6 +67,7 @@ class Operands:
         self.descriptions: list[Description] = []
         self._arrays, self._chosen_stream = arrays, stream
         self._owners: list[Any] = []
+        self._borrows = False
         self._other_streams: list[int] = []
 
         for name, array in zip(NAMES, arrays, strict=False):
@@ -77,9 +80,13 @@ class Operands:
             self.descriptions.append(description)
             self._owners.append(owner)
 
+    @property
+    def device(self) -> int:
+        return self.descriptions[0][4]
+
     def run(self, job: Job) -> list[Any]:
         """Start `job`, and return its new arrays."""
-        if self._chosen_stream is None and not self._other_streams:
+        if self._chosen_stream is None and not (self._other_streams or self._borrows):
             return self.library.run(job, self._arrays, self.addresses, self.stream)
 
         for other in self._other_streams:
@@ -91,6 +98,10 @@ class Operands:
                 made = self.library.run(job, self._arrays, self.addresses, self.stream)
         for other in self._other_streams:  # its next step may overwrite an input, or read `out`
             self._order(self.stream, other)
+        if self._borrows and self.device != HOST:
+            from ..runtime._loans import keep_until_done
+
+            keep_until_done((self._arrays, self._owners), self.device, self.stream)
         return made
 
     def _reader(self, array: Any, name: str) -> Library:
@@ -98,14 +109,15 @@ class Operands:
         library = library_of(array, name)
         if library is not self.library:
             library = library.as_guest(array)
-        # A chosen stream takes the place of every library's current one.
-        if self._chosen_stream is None or not library.has_current_stream:
-            stream = library.stream_of(array)
-            if stream is not None and stream not in (self.stream, *self._other_streams):
-                self._other_streams.append(stream)
+        stream = library.stream_of(array)
+        # A chosen stream takes the place of the default one, and of every library's current one.
+        replaced = self._chosen_stream is not None and (library.has_current_stream or stream == 0)
+        if not replaced and stream not in (None, self.stream, *self._other_streams):
+            self._other_streams.append(stream or 0)
+        self._borrows |= isinstance(library, DLPack)
         return library
 
     def _order(self, first: int, then: int) -> None:
         from ..runtime._driver import order_streams
 
-        order_streams(self.descriptions[0][4], first, then)
+        order_streams(self.device, first, then)

@@ -38,7 +38,12 @@ class DLPack(_UnknownLibrary):
     def describe(self, array: Any, name: str, stream: int) -> tuple[int, Description, Any]:
         kind, device = array.__dlpack_device__()
         if kind in _DLPACK_HOST:
-            return NumPy().describe(np.from_dlpack(array), name, stream)
+            try:
+                host = np.from_dlpack(array)
+            except (BufferError, RuntimeError) as error:
+                advice = "pass a NumPy array, with ml_dtypes for bfloat16"
+                raise TypeError(f"NumPy cannot view {name} ({error}); {advice}") from None
+            return NumPy().describe(host, name, stream)
         if kind not in _DLPACK_CUDA:
             raise TypeError(f"{name} is on DLPack device type {kind}; move it to CUDA or the CPU")
         require_gpu()

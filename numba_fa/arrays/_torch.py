@@ -28,6 +28,8 @@ class Torch(Library):
                 f"{name} needs a gradient, and numba_fa has no backward pass yet; "
                 f"call it under torch.no_grad(), or pass {name}.detach()"
             )
+        if torch._C._is_tracing():  # the trace would hold the allocation but not the kernel
+            raise ValueError(f"{name} is being traced, and torch.jit.trace cannot record numba_fa")
         try:
             address, shape, strides = array.data_ptr(), array.shape, array.stride()
         except RuntimeError as error:

@@ -62,7 +62,7 @@ def _preferred_tiles(kernel: str, head_dim: int, head_dim_v: int) -> Iterator[Ti
         yield Tiles(128, 128 if widest <= 64 else 64 if widest <= 96 else 48, 4)
     if widest > 192:
         yield Tiles(128, 128, 8)
-    yield from (Tiles(64, 64, 4), Tiles(64, 32, 4), Tiles(16, 16, 1))
+    yield from (Tiles(64, 64, 4), Tiles(64, 32, 4), Tiles(64, 16, 4), Tiles(16, 16, 1))
 
 
 def _overridden(tiles: Tiles, config: KernelConfig) -> Tiles:
@@ -70,9 +70,9 @@ def _overridden(tiles: Tiles, config: KernelConfig) -> Tiles:
     warps = config.warps or tiles.warps
     block_q = config.block_q or warps * warp_rows
     if config.block_q and not config.warps:
-        # The nearest to the preferred number of warps that leaves none with more rows.
+        # As few rows as possible beyond the preferred, and then the nearest number of warps.
         counts = [n for n in range(1, 17) if block_q % (16 * n) == 0]
-        warps = min(counts, key=lambda n: (block_q > n * warp_rows, abs(n - tiles.warps)))
+        warps = min(counts, key=lambda n: (max(block_q // n, warp_rows), abs(n - tiles.warps)))
     return Tiles(block_q, config.block_k or tiles.block_k, warps)
 
 

@@ -75,11 +75,15 @@ class OnlineSoftmax(NamedTuple):
                 self.row_sum[m, r] += left + right
 
     def normalise(self, out: Registers) -> None:
-        """O = O / l, after the last block. A row that saw no key stays 0; a NaN stays NaN."""
+        """O = O / l, after the last block. A row that saw no key becomes 0; a NaN stays NaN."""
         for m in range(out.shape[0]):
             for r in range(2):
                 self.row_sum[m, r] = total = sum_across_lanes(self.row_sum[m, r])
-                scale_row(out, m, r, ONE if total == ZERO else reciprocal(total))
+                scale_row(out, m, r, reciprocal(total))
+                if any_lane(total == ZERO):  # rare, so worth a branch
+                    for n in range(out.shape[1]):
+                        for c in range(2):
+                            out[m, n, r, c] = ZERO if total == ZERO else out[m, n, r, c]
 
     def log_sum_exp(self, m: int, r: int) -> Real:
         """m + log(l) of a row, after `normalise`."""

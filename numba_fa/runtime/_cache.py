@@ -8,7 +8,6 @@ import hashlib
 import os
 import tempfile
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 from ..language.declarations import Config, Kernel
@@ -26,7 +25,7 @@ def cache_folder() -> Path:
 
 
 def entry_name(kernel: Kernel, config: Config, capability: tuple[int, int]) -> str:
-    facts = _source_digest(), compiler_versions(), kernel.__module__, kernel.__name__, config
+    facts = _IMPORTED_SOURCES, compiler_versions(), kernel.__module__, kernel.__name__, config
     digest = hashlib.sha256(repr(facts).encode()).hexdigest()
     return f"{digest[:40]}.sm_{capability[0]}{capability[1]}.cubin"
 
@@ -41,6 +40,8 @@ def read(name: str) -> bytes | None:
 
 
 def write(name: str, cubin: bytes) -> None:
+    if _source_digest() != _IMPORTED_SOURCES:
+        return  # edited since the import, so the cubin may be a mix of old and new
     with suppress(OSError, RuntimeError):
         folder = cache_folder()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -51,12 +52,14 @@ def write(name: str, cubin: bytes) -> None:
             partial.replace(folder / name)
 
 
-@cache
 def _source_digest() -> str:
     digest = hashlib.sha256()
     for folder in _SOURCES:
         for path in sorted((_PACKAGE / folder).rglob("*")):
-            if path.suffix in (".py", ".cu"):
+            if path.suffix in (".py", ".cu") and not path.name.startswith("."):
                 digest.update(path.relative_to(_PACKAGE).as_posix().encode() + b"\0")
                 digest.update(path.read_bytes())
     return digest.hexdigest()
+
+
+_IMPORTED_SOURCES = _source_digest()

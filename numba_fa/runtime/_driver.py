@@ -1,5 +1,6 @@
 """The CUDA driver: devices, contexts, modules, streams and copies."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -26,11 +27,19 @@ def checked(result: tuple[Any, ...]) -> Any:
 def why_no_device() -> str | None:
     try:
         checked(driver.cuInit(0))
-        return None if device_count() else "no GPU was found"
+        if not device_count():
+            return "no GPU was found"
     except DriverError as error:
         return f"no GPU was found ({error})"
     except (RuntimeError, OSError):  # how cuda.bindings says that it found no libcuda
         return "no NVIDIA driver was found"
+    needed = driver.CUDA_VERSION // 1000
+    if checked(driver.cuDriverGetVersion()) // 1000 < needed:
+        return (
+            f"the driver supports CUDA {driver_version()}, and the GPU libraries are for CUDA "
+            f'{needed}: update the driver, or `pip install ".[cu12]"` for one that supports CUDA 12'
+        )
+    return None
 
 
 def device_count() -> int:
@@ -85,12 +94,16 @@ def on_device(device: int) -> Iterator[None]:
         driver.cuCtxPopCurrent()
 
 
+def kernel_name(cubin: bytes) -> bytes:
+    """From the section that holds its parameters. Drivers before 12.4 cannot list a module."""
+    return re.findall(rb"\.nv\.constant0\.([^\0]+)", cubin)[0]
+
+
 def load_function(cubin: bytes, device: int, shared_bytes: int) -> Any:
     """The one kernel in `cubin`, ready to launch on `device`."""
     with on_device(device):
         module = checked(driver.cuModuleLoadData(cubin))
-        (function,) = checked(driver.cuModuleEnumerateFunctions(1, module))
-        checked(driver.cuFuncLoad(function))
+        function = checked(driver.cuModuleGetFunction(module, kernel_name(cubin)))
         checked(driver.cuFuncSetAttribute(function, MAX_DYNAMIC_SHARED, shared_bytes))
     return function
 

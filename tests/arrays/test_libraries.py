@@ -1,5 +1,9 @@
 """Each library's arrays go in without a copy, and the result is of the same kind."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -60,6 +64,37 @@ def test_a_tensor_with_a_tangent_is_refused(torch):
         pytest.raises(ValueError, match="k needs a gradient"),
     ):
         numba_fa.attention(x, torch.autograd.forward_ad.make_dual(x, x), x, backend="simulator")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_tracing_is_refused(torch):
+    with pytest.raises(ValueError, match="being traced"):
+        torch.jit.trace(
+            lambda x: numba_fa.attention(x, x, x, backend="simulator"), torch.ones(3, 8)
+        )
+
+
+@pytest.mark.compiler
+def test_numbas_simulated_device_arrays():
+    program = """
+import numba_fa, numpy
+from numba import cuda
+x = cuda.to_device(numpy.full((3, 8), 7, numpy.float32))
+print(numba_fa.attention(x, x, x).copy_to_host().mean())
+"""
+    environment = os.environ | {"NUMBA_ENABLE_CUDASIM": "1"}
+    assert float(subprocess.check_output([sys.executable, "-c", program], env=environment)) == 7
+
+
+@gpu
+def test_numbas_managed_arrays_are_device_arrays():
+    from numba import cuda
+
+    q, k, v = random_qkv(9, 12)
+    managed = cuda.managed_array(k.shape, k.dtype)
+    managed[...] = k
+    out = numba_fa.attention(cuda.to_device(q), managed, cuda.to_device(v))
+    assert_accurate(out.copy_to_host(), q, k, v)
 
 
 def test_autograd_notices_a_write_to_out(torch):

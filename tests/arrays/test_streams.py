@@ -1,5 +1,6 @@
 """Streams, graphs, threads and devices."""
 
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import numba_fa
 
 from ..support import assert_accurate, assert_same_bits, random_qkv
+from .test_libraries import OnlyDLPack
 
 pytestmark = pytest.mark.gpu
 
@@ -91,6 +93,29 @@ def test_another_librarys_stream_is_waited_for(cupy, torch, late):
     with late.stream:
         out = numba_fa.attention(q, late.q, v)
     late.check(cupy, out)
+
+
+def test_numbas_default_stream_waits_for_its_out(cupy, late):
+    from numba import cuda
+
+    out = cuda.to_device(np.zeros_like(late.host[0]))
+    late.start()
+    with late.stream:
+        numba_fa.attention(late.q, late.k, late.v, out=out)
+    assert_accurate(out.copy_to_host(), *late.host)
+
+
+def test_an_array_read_through_dlpack_outlives_its_kernel(cupy, late):
+    k = OnlyDLPack(late.k)
+    alive = weakref.ref(k)
+    late.start()
+    with late.stream:
+        out = numba_fa.attention(late.q, k, late.v)
+    del k
+    assert alive()
+    late.check(cupy, out)
+    numba_fa.attention(late.q, OnlyDLPack(late.k), late.v)
+    assert not alive()
 
 
 @pytest.mark.parametrize("dim", [64, 20])

@@ -72,12 +72,13 @@ def test_defaults_fit_every_gpu(gpu, dtype):
         {"block_q": 16},
         {"block_q": 48},
         {"block_q": 256},
+        {"block_q": 512},
         {"warps": 3},
         {"warps": 8},
         {"block_k": 128},
     ],
 )
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dim", [64, 128, 192])
 def test_fields_that_are_given_are_kept(fields, dim):
     config = specialise(KernelConfig("mma", **fields), GPUS["sm_90"], "float16", dim, 64, False)
     assert dataclasses.asdict(config.as_kernel_config()).items() >= fields.items()

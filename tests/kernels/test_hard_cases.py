@@ -26,6 +26,12 @@ def test_queries_that_see_no_key(backend, kernel, queries, keys):
     assert_accurate((out, lse), q, k, v, causal=True)
 
 
+def test_queries_that_see_no_key_ignore_infinite_values(backend, kernel):
+    q, k, v = random_qkv(5, 2)
+    v[0, 1] = np.inf
+    assert not attend(backend, q, k, v, causal=True, config=small_config(kernel))[:, :3].any()
+
+
 @pytest.mark.parametrize(
     ("causal", "seen"), [(True, [4, 5]), ("bottom_right", [4, 5]), ("top_left", [1, 2])]
 )

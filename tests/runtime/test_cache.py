@@ -76,11 +76,8 @@ def test_readers_never_see_half_an_entry(folder):
 
 def test_the_key_covers_config_architecture_tools_and_sources(monkeypatch, tmp_path):
     def name(config=CONFIG, capability=(8, 0)):
-        _cache._source_digest.cache_clear()
-        try:
-            return _cache.entry_name(copy_rows, config, capability)
-        finally:
-            _cache._source_digest.cache_clear()
+        monkeypatch.setattr(_cache, "_IMPORTED_SOURCES", _cache._source_digest())
+        return _cache.entry_name(copy_rows, config, capability)
 
     names = [name(), name(dataclasses.replace(CONFIG, parts=2)), name(capability=(8, 6))]
     monkeypatch.setattr(_cache, "_PACKAGE", shutil.copytree(_cache._PACKAGE, tmp_path / "copy"))
@@ -92,6 +89,29 @@ def test_the_key_covers_config_architecture_tools_and_sources(monkeypatch, tmp_p
     monkeypatch.setattr(_cache, "compiler_versions", lambda: {"numba": "99"})
     names.append(name())
     assert len(set(names)) == len(names)
+
+
+def test_nothing_is_stored_once_the_sources_have_changed(folder, compiles, monkeypatch, tmp_path):
+    monkeypatch.setattr(_cache, "_PACKAGE", shutil.copytree(_cache._PACKAGE, tmp_path / "copy"))
+    (_cache._PACKAGE / "kernels" / ".#softmax.py").symlink_to("an editor's lock")
+    fetch()
+    (entry,) = folder.iterdir()
+    entry.unlink()
+    (_cache._PACKAGE / "kernels" / "softmax.py").write_text("")
+    assert fetch() == b"machine code"
+    assert not entry.exists()
+
+
+@pytest.mark.compiler
+def test_compiles_without_what_numpy_2_5_removed(folder):
+    program = """
+import numpy
+vars(numpy).pop("row_stack", None)
+from numba_fa.kernels.copy import CopyConfig, copy_rows
+from numba_fa.runtime import _cubins, _driver
+print(_driver.kernel_name(_cubins.get_cubin(copy_rows, CopyConfig.for_bytes(2, 2), (8, 0))))
+"""
+    assert "copy_rows" in subprocess.check_output([sys.executable, "-c", program], text=True)
 
 
 @pytest.mark.gpu
