@@ -23,6 +23,8 @@ def main() -> None:
         raise SystemExit("The benchmark needs a GPU, and PyTorch finds none.")
     from . import host
 
+    hopper = torch.cuda.get_device_capability() == (9, 0)
+    options.kernels = options.kernels or (["wgmma", "mma"] if hopper else ["mma"])
     options.output.mkdir(parents=True)
     cudnn = torch.backends.cudnn.version()
     results = {
@@ -47,10 +49,16 @@ def _parse_options() -> argparse.Namespace:
         nargs="?",
         choices=[*SUITES, "host"],
         default="grid",
-        help="the standard grid (default), shapes of real models, or the costs besides the kernel",
+        help="the standard grid (default), shapes of real models, peaked scores, "
+        "or the costs besides the kernel",
     )
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], help="default: bfloat16")
-    parser.add_argument("--kernels", nargs="+", choices=["mma", "simple"], default=["mma"])
+    parser.add_argument(
+        "--kernels",
+        nargs="+",
+        choices=["wgmma", "mma", "simple"],
+        help="default: the tensor-core kernels that the GPU runs",
+    )
     parser.add_argument("--peers", nargs="+", choices=["FA2", "cuDNN"], help="default: both")
     parser.add_argument(
         "--output",

@@ -10,6 +10,7 @@ class Case(NamedTuple):
     kv_heads: int
     head_dim: int
     causal: bool
+    spread: float = 1.0  # the standard deviation of the scaled scores
 
     @property
     def flops(self) -> float:
@@ -39,4 +40,7 @@ MODELS = [
     Case(4, 3333, 16, 8, 256, True),  # Gemma 2 9B
 ]
 
-SUITES = {"grid": GRID, "models": MODELS}
+# The kernels are fastest while a row's maximum seldom jumps. Here it does.
+PEAKED = [case._replace(spread=5.0) for case in GRID if case.seq == 4096]
+
+SUITES = {"grid": GRID, "models": MODELS, "peaked": PEAKED}

@@ -21,7 +21,8 @@ _CHECKED_ROWS = 128
 def random_inputs(case: Case, dtype: str) -> list[Any]:
     """q, k and v as (batch, seq, heads, head_dim)."""
     shapes = [(case.batch, case.seq, n, case.head_dim) for n in (case.heads, *[case.kv_heads] * 2)]
-    return [torch.randn(shape, device="cuda", dtype=getattr(torch, dtype)) for shape in shapes]
+    q, k, v = (torch.randn(shape, device="cuda", dtype=getattr(torch, dtype)) for shape in shapes)
+    return [q * case.spread, k, v]
 
 
 def repeater(name: str, case: Case, inputs: list[Any]) -> Callable[[int], Any]:

@@ -30,7 +30,7 @@ def plot(results: Results, path: Path) -> None:
 
     panels: dict[str, list[Any]] = {}
     for cell in sorted(results["cells"], key=lambda cell: cell["causal"]):
-        width = f"head_dim {cell['head_dim']}, " if results["suite"] == "grid" else ""
+        width = f"head_dim {cell['head_dim']}, " if results["suite"] != "models" else ""
         panels.setdefault(width + ("causal" if cell["causal"] else "not causal"), []).append(cell)
 
     figure = Figure(figsize=(12, 6.5), layout="constrained")

@@ -5,6 +5,8 @@ from hypothesis import HealthCheck, settings
 
 from numba_fa.runtime._tools import missing_packages, why_no_gpu
 
+from .support import skip_unless_gpu_runs
+
 # The processes of one run share a GPU, and JAX would otherwise claim most of it.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -35,8 +37,10 @@ def backend(request):
     return request.param
 
 
-@pytest.fixture(params=["simple", "mma"])
+@pytest.fixture(params=["simple", "mma", "wgmma"])
 def kernel(request):
+    if request.node.get_closest_marker("gpu"):
+        skip_unless_gpu_runs(request.param)
     return request.param
 
 

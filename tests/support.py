@@ -13,8 +13,6 @@ from numba_fa._work import Launch, Work
 
 bfloat16 = ml_dtypes.bfloat16
 
-LEAST_CAPABILITY = {"mma": (8, 0)}
-
 
 def random_qkv(
     queries, keys, *, batch=1, heads=1, kv_heads=None, dim=16, dim_v=None, dtype=np.float16, seed=0
@@ -27,6 +25,8 @@ def random_qkv(
 
 def small_config(kernel):
     """Tiles so small that a problem which the simulator finishes quickly still takes several."""
+    if kernel == "wgmma":
+        return KernelConfig(kernel, block_q=128, block_k=16)
     return KernelConfig(kernel, block_q=32, block_k=16, warps=2)
 
 
@@ -34,7 +34,7 @@ def skip_unless_gpu_runs(kernel):
     from numba_fa.runtime._driver import describe_device
 
     gpu = describe_device(0)
-    if gpu.capability < LEAST_CAPABILITY.get(kernel, (0, 0)):
+    if not {"mma": gpu.capability >= (8, 0), "wgmma": gpu.capability == (9, 0)}.get(kernel, True):
         pytest.skip(f'"{kernel}" does not run on {gpu}')
 
 

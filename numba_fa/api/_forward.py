@@ -1,6 +1,7 @@
 """Turns a checked request into launches: the attention kernel, and any copies around it."""
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .._work import Launch, Work
@@ -9,15 +10,21 @@ from ..config import Specialisation
 from ..config._defaults import specialise
 from ..config._gpu import Gpu
 from ..config._specialisation import round_up
-from ..kernels import forward_mma, forward_simple
+from ..kernels import forward_mma, forward_simple, forward_wgmma
 from ..kernels.copy import Copy, CopyConfig, Strided, copy_rows
 from ..kernels.mask import Mask
 from ..kernels.problem import LogSumExp, Problem, Tensor
 from ..kernels.scale import split_scale
 from ..kernels.schedule import Schedule
+from ..language.declarations import Kernel
+from ._hopper import hopper_launch, tma_can_step_through
 from ._request import Request
 
-KERNELS = {"simple": forward_simple.attention_forward, "mma": forward_mma.attention_forward}
+KERNELS: dict[str, Kernel] = {
+    "simple": forward_simple.attention_forward,
+    "mma": forward_mma.attention_forward,
+    "wgmma": forward_wgmma.attention_forward,
+}
 
 _MAX_INT32 = 2**31 - 1
 
@@ -35,8 +42,7 @@ class _Buffer(NamedTuple):
 
 def plan_forward(request: Request, gpu: Gpu) -> Forward:
     given = [_Buffer(i, request.in_bshd_order(x)) for i, x in enumerate(request.layouts[:4])]
-    dims = request.q.shape[-1], request.v.shape[-1]
-    config = specialise(request.config, gpu, request.q.dtype, *dims, request.causal is not None)
+    config = _choose_config(request, gpu, [buffer.layout for buffer in given[:3]])
     layouts = list(request.layouts)
     launches = []
 
@@ -44,7 +50,12 @@ def plan_forward(request: Request, gpu: Gpu) -> Forward:
         used = []
         widths = config.head_dim, config.head_dim, config.head_dim_v, config.head_dim_v
         for buffer, width in zip(given, widths, strict=True):
-            if _usable_in_place(buffer.layout, width, config):
+            steps = (
+                config.kernel != "wgmma"
+                or buffer is given[3]
+                or tma_can_step_through(buffer.layout)
+            )
+            if steps and _usable_in_place(buffer.layout, width, config):
                 used.append(buffer)
             else:
                 used.append(_Buffer(len(layouts), _staged(buffer.layout, width)))
@@ -57,6 +68,17 @@ def plan_forward(request: Request, gpu: Gpu) -> Forward:
     work = Work(tuple(launches), tuple(layout.span for layout in layouts))
     scratch = [Layout.contiguous((x.size,), x.dtype, x.device) for x in layouts]
     return Forward(work, tuple(scratch[len(request.layouts) :]), config)
+
+
+def _choose_config(request: Request, gpu: Gpu, inputs: list[Layout]) -> Specialisation:
+    problem = request.q.dtype, request.q.shape[-1], request.v.shape[-1], request.causal is not None
+    config = specialise(request.config, gpu, *problem)
+    if config.kernel == "wgmma" and request.config.kernel is None:
+        widths = config.head_dim, config.head_dim, config.head_dim_v
+        for layout, width in zip(inputs, widths, strict=True):
+            if _usable_in_place(layout, width, config) and not tma_can_step_through(layout):
+                return specialise(replace(request.config, kernel="mma"), gpu, *problem)  # no copy
+    return config
 
 
 def _usable_in_place(layout: Layout, width: int, config: Specialisation) -> bool:
@@ -124,6 +146,8 @@ def _attention(
             f"q is {request.q.shape}, which makes {tasks:,} blocks of queries, and a launch takes "
             f"{_MAX_INT32:,}; split the batch"
         )
+    if config.kernel == "wgmma":
+        return hopper_launch(config, gpu, problem, (q, k, v))
     return Launch(KERNELS[config.kernel], config, problem, tasks)
 
 

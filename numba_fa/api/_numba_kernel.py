@@ -8,7 +8,6 @@ from ..arrays._layout import HOST
 from ..arrays._library import Job
 from ..arrays._operands import Operands
 from ..config import KernelConfig
-from ..language.types import map_fields
 from ..runtime._tools import require_gpu
 from ._attention import claim_out
 from ._forward import plan_forward
@@ -66,7 +65,7 @@ def numba_kernel(
     if device == HOST or type(operands.library).__name__ == "Jax":
         raise TypeError(f"q is a {type(q).__name__}; pass a Numba, CuPy or PyTorch array on a GPU")
     require_gpu()
-    from ..runtime._dispatcher import get_dispatcher
+    from ..runtime._dispatcher import get_dispatcher, with_addresses
     from ..runtime._driver import describe_device
 
     forward = plan_forward(request, describe_device(device))
@@ -85,8 +84,7 @@ def numba_kernel(
 
     results = [] if out is None else [out]
     results += operands.run(Job(request.layouts[3 + len(results) :], launch_nothing))
-    addresses = operands.addresses
-    problem = map_fields(lambda kind, x: addresses[x] if kind.is_pointer else x, problem)
+    problem = with_addresses(problem, operands.addresses, device)
     return NumbaKernel(
         dispatcher,
         blocks,

@@ -1,14 +1,14 @@
 """Completes a `KernelConfig` for a problem and a GPU, or says why that cannot be done."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from ._gpu import Gpu
+from ._hopper import HopperSpecialisation
 from ._kernel_config import KernelConfig
 from ._specialisation import ITEM_BYTES, Specialisation, round_up
-
-_REGISTERS_PER_THREAD, _REGISTERS_PER_BLOCK = 255, 65536
 
 
 class Tiles(NamedTuple):
@@ -20,16 +20,24 @@ class Tiles(NamedTuple):
 def specialise(
     config: KernelConfig, gpu: Gpu, dtype: str, head_dim: int, head_dim_v: int, causal: bool
 ) -> Specialisation:
-    """The first of the preferred tilings that agrees with `config` and fits the GPU."""
-    kernel = _choose_kernel(config, gpu, dtype)
-    config = replace(config, kernel=kernel)  # checks block_k against this kernel
+    """The first of the preferred kernels and tilings that agrees with `config` and fits the GPU."""
+    problem = dtype, head_dim, head_dim_v, causal
+    kernel = config.kernel
+    if kernel is None:
+        with suppress(ValueError):  # it suits fewer GPUs and fewer tile sizes than the others
+            return specialise(replace(config, kernel="wgmma"), gpu, *problem)
+        kernel = "simple" if _why_not("mma", gpu, dtype) else "mma"
+        return specialise(replace(config, kernel=kernel), gpu, *problem)
+
+    if reason := _why_not(kernel, gpu, dtype):
+        other = "simple" if _why_not("mma", gpu, dtype) else "mma"
+        raise ValueError(f'config: kernel "{kernel}" {reason}; use kernel="{other}"')
     if kernel != "simple":  # it moves whole chunks of 8 values
         head_dim, head_dim_v = round_up(head_dim, 8), round_up(head_dim_v, 8)
 
-    for tiles in _preferred_tiles(kernel, head_dim, head_dim_v):
-        candidate = Specialisation(
-            kernel, *_overridden(tiles, config), dtype, head_dim, head_dim_v, causal
-        )
+    kind = HopperSpecialisation if kernel == "wgmma" else Specialisation
+    for tiles in _preferred_tiles(kernel, max(head_dim, head_dim_v), causal):
+        candidate = kind(kernel, *_overridden(tiles, config), dtype, head_dim, head_dim_v, causal)
         obstacle = _obstacle(candidate, gpu)
         if obstacle is None:
             return candidate
@@ -39,30 +47,33 @@ def specialise(
     )
 
 
-def _choose_kernel(config: KernelConfig, gpu: Gpu, dtype: str) -> str:
-    if ITEM_BYTES[dtype] != 2:
-        obstacle = f"takes float16 or bfloat16, and the arrays are {dtype}"
-    elif gpu.capability < (8, 0):
-        obstacle = f"needs sm_80 or later, and the GPU is {gpu}"
-    else:
-        return config.kernel or "mma"
-    if config.kernel not in (None, "simple"):
-        raise ValueError(f'config: kernel "{config.kernel}" {obstacle}; use kernel="simple"')
-    return "simple"
+def _why_not(kernel: str, gpu: Gpu, dtype: str) -> str | None:
+    if kernel != "simple" and ITEM_BYTES[dtype] != 2:
+        return f"takes float16 or bfloat16, and the arrays are {dtype}"
+    if kernel == "mma" and gpu.capability < (8, 0):
+        return f"needs sm_80 or later, and the GPU is {gpu}"
+    if kernel == "wgmma" and gpu.capability != (9, 0):
+        return f"runs on sm_90 only, and the GPU is {gpu}"
+    return None
 
 
-def _preferred_tiles(kernel: str, head_dim: int, head_dim_v: int) -> Iterator[Tiles]:
+def _preferred_tiles(kernel: str, widest: int, causal: bool) -> Iterator[Tiles]:
     """From the fastest to the smallest."""
     if kernel == "simple":
         yield from (Tiles(64, 32, 4), Tiles(32, 16, 2), Tiles(16, 8, 1))
-        return
-    # Two row tiles per warp halve the reads of K and V. The keys get the registers that O leaves.
-    widest = max(head_dim, head_dim_v)
-    if widest <= 128:
-        yield Tiles(128, 128 if widest <= 64 else 64 if widest <= 96 else 48, 4)
-    if widest > 192:
-        yield Tiles(128, 128, 8)
-    yield from (Tiles(64, 64, 4), Tiles(64, 32, 4), Tiles(64, 16, 4), Tiles(16, 16, 1))
+    elif kernel == "mma":
+        # Two row tiles per warp halve the reads of K and V. Keys get the registers that O leaves.
+        if widest <= 128:
+            yield Tiles(128, 128 if widest <= 64 else 64 if widest <= 96 else 48, 4)
+        if widest > 192:
+            yield Tiles(128, 128, 8)
+        yield from (Tiles(64, 64, 4), Tiles(64, 32, 4), Tiles(64, 16, 4), Tiles(16, 16, 1))
+    else:
+        # With narrow heads a softmax takes longer than its products, so more warpgroups must
+        # share the tensor cores. Short blocks of keys waste less on the causal diagonal.
+        if widest <= 64:
+            yield Tiles(256, 64, 16) if causal else Tiles(192, 128, 12)
+        yield from (Tiles(128, keys, 8) for keys in (128, 96, 64, 32, 16))
 
 
 def _overridden(tiles: Tiles, config: KernelConfig) -> Tiles:
@@ -82,11 +93,9 @@ def _obstacle(config: Specialisation, gpu: Gpu) -> str | None:
             f"{config.shared_bytes:,} bytes of shared memory, and {gpu} has {gpu.shared_bytes:,} "
             "for a block; use a smaller block_q or block_k"
         )
-    needed = 4 * config.m_tiles * (config.key_tiles + config.out_tiles)
-    available = min(_REGISTERS_PER_THREAD, _REGISTERS_PER_BLOCK // config.threads)
-    if config.kernel != "simple" and needed > available:
+    if config.kernel != "simple" and config.registers_needed > config.registers_available:
         return (
-            f"{needed} registers per thread for the scores and the output alone, and a thread has "
-            f"{available}; use a smaller block_k, or fewer queries per warp"
+            f"at least {config.registers_needed} registers per thread, and a thread has "
+            f"{config.registers_available}; use a smaller block_q or block_k"
         )
     return None

@@ -3,7 +3,7 @@
 import numbers
 from dataclasses import KW_ONLY, dataclass
 
-KERNELS = ("simple", "mma")
+KERNELS = ("simple", "mma", "wgmma")
 
 _LARGEST = {"block_q": 512, "block_k": 256, "warps": 16}
 
@@ -16,10 +16,12 @@ class KernelConfig:
     the GPU when it is used. Both raise a `ValueError` that gives the reason.
 
     Attributes:
-        kernel: "mma" (tensor cores: float16 or bfloat16 on sm_80 and later) or "simple".
-        block_q: Queries per thread block. Each warp takes a multiple of 16 of them.
+        kernel: "wgmma" (sm_90), "mma" (sm_80 and later) or "simple" (any GPU). The first two use
+            tensor cores, and take float16 or bfloat16.
+        block_q: Queries per thread block. Each warp takes a multiple of 16 of them, and in
+            "wgmma" exactly 16.
         block_k: Keys per step of the main loop: a multiple of 16, or of 8 for "simple".
-        warps: Warps per thread block.
+        warps: Warps that compute: 8, 12 or 16 in "wgmma", where four more load.
     """
 
     kernel: str | None = None
@@ -43,6 +45,17 @@ class KernelConfig:
                 raise ValueError(f"{name} is {value}; use 1 to {largest}")
             object.__setattr__(self, name, int(value))  # a NumPy integer is no constant to Numba
         self._check_divisibility()
+        if self.kernel == "wgmma":
+            self._check_warpgroups()
+
+    def _check_warpgroups(self) -> None:
+        rows = {self.block_q, self.warps and 16 * self.warps} - {None}
+        if len(rows) > 1 or not rows <= {128, 192, 256}:
+            raise ValueError(
+                f'block_q is {self.block_q} and warps is {self.warps}, but "wgmma" gives 64 '
+                "queries to each of two to four warpgroups; "
+                "use 128 and 8, 192 and 12, or 256 and 16"
+            )
 
     def _check_divisibility(self) -> None:
         rows = 16 * (self.warps or 1)
@@ -52,7 +65,7 @@ class KernelConfig:
                 f"block_q is {self.block_q}, but {warps} takes whole tiles of 16 queries; "
                 f"use a multiple of {rows}"
             )
-        keys = 16 if self.kernel == "mma" else 8
+        keys = 16 if self.kernel in ("mma", "wgmma") else 8
         if self.block_k is not None and self.block_k % keys:
             raise ValueError(
                 f"block_k is {self.block_k}, but the kernel takes whole tiles of {keys} keys; "

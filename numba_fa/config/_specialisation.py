@@ -75,6 +75,15 @@ class Specialisation:
         q_and_k, out = (self.block_q + self.block_k) * qk_row, self.block_q * v_row
         return self.block_k * v_row + max(q_and_k, out)
 
+    @cached_property
+    def registers_available(self) -> int:
+        return min(255, 65536 // self.threads)
+
+    @cached_property
+    def registers_needed(self) -> int:
+        """For the scores and the output alone."""
+        return 4 * self.m_tiles * (self.key_tiles + self.out_tiles)
+
     # ---- Numbers ----
 
     @cached_property

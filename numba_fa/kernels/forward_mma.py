@@ -22,7 +22,7 @@ def attention_forward(config: Specialisation, problem: Problem) -> None:
     q, k, v, out = problem.matrices(task)
     warp_row = thread_index() // 32 * config.warp_rows
     warp_query = task.first_query + warp_row
-    key_end = problem.mask.end(config, task.first_query + config.block_q - 1)
+    key_end = problem.key_end(config, task.first_query, config.block_q)
 
     v_tile = shared_tile(config, shared_memory(np.uint16), config.block_k, config.head_dim_v)
     k_tile = shared_tile(config, v_tile.end(), config.block_k, config.head_dim)

@@ -20,7 +20,7 @@ def attention_forward(config: Specialisation, problem: Problem) -> None:
     q, k, v, out = problem.matrices(task)
     warp_row = thread_index() // 32 * config.warp_rows
     warp_query = task.first_query + warp_row
-    key_end = problem.mask.end(config, task.first_query + config.block_q - 1)
+    key_end = problem.key_end(config, task.first_query, config.block_q)
 
     q_tile = PlainTile(config, shared_memory(config.real), config.block_q, config.head_dim)
     k_tile = PlainTile(config, q_tile.end(), config.block_k, config.head_dim)

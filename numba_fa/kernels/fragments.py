@@ -15,6 +15,8 @@ Four neighbouring lanes share their rows. So a value per row has the shape `[m, 
 reduction along a row takes two shuffles.
 """
 
+from ..config import Specialisation
+from ..language.arithmetic import unroll
 from ..language.declarations import device
 from ..language.threads import from_lane_xor, thread_index
 from ..language.types import Real, Registers
@@ -60,3 +62,11 @@ def scale_row(x: Registers, m: int, r: int, factor: Real) -> None:
     for n in range(x.shape[1]):
         x[m, n, r, 0] *= factor
         x[m, n, r, 1] *= factor
+
+
+@device
+def round_to_operand(config: Specialisation, a: Registers, x: Registers) -> None:
+    """a = x, for 16 rows. Two neighbouring tiles, once rounded, are laid out as a left operand."""
+    for n in unroll(range(x.shape[1])):
+        for r in range(2):
+            a[n // 2, n % 2 * 2 + r] = config.pack(x[0, n, r, 0], x[0, n, r, 1])

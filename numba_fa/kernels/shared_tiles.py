@@ -85,8 +85,7 @@ class SharedTile(NamedTuple):
             for chunk in unroll(range(0, self.panels * across, across)):
                 if self._has_chunk(chunk, lane_chunk):
                     load_chunk(ptr(words), self.at(row, chunk, first_row + lane_row, lane_chunk))
-                    if row < rows_left:
-                        store_chunk(ptr(target, 8 * chunk), ptr(words))
+                    store_chunk(ptr(target, 8 * chunk), ptr(words), row < rows_left)
 
     def _has_chunk(self, chunk: int, lane_chunk: int) -> bool:
         # The first test is decided at compile time, and only a last, partial panel fails it.

@@ -10,16 +10,19 @@ from typing import NamedTuple
 import numpy as np
 
 from ..config import Specialisation
-from ..language.arithmetic import MINUS_INFINITY, ONE, ZERO, exp2, fma, log2, reciprocal
+from ..language.arithmetic import MINUS_INFINITY, ONE, ZERO, exp2, fma, log2, reciprocal, unroll
 from ..language.declarations import struct
+from ..language.memory import registers
 from ..language.threads import any_lane
 from ..language.types import Real, Registers
 from .fragments import max_across_lanes, max_in_lane, scale_row, sum_across_lanes
 
 LN_2 = np.float32(math.log(2))
 
-# m may trail the true maximum until a weight would pass 2^8. Then it hardly ever moves.
-HEADROOM = np.float32(8)
+# m may trail the true maximum until a weight would pass 2^15, near float16's limit.
+# Then it hardly ever moves.
+HEADROOM = np.float32(15)
+SAFE_SUM = np.float32(0.99 * 2.0**HEADROOM)  # no weight in a smaller sum has used up the headroom
 
 # s * scale - m * scale takes one instruction and (s - m) * scale two. But the former keeps the
 # rounding error of m * scale in the exponent, which is harmless only while that product is small.
@@ -38,11 +41,7 @@ class OnlineSoftmax(NamedTuple):
 
     def update_max(self, scores: Registers) -> bool:
         """m = max(m, rowmax(S)). Returns whether m moved in any row, so that O needs `rescale`."""
-        moves = False
-        for m in range(scores.shape[0]):
-            for r in range(2):
-                moves |= self._outgrown(self.row_max[m, r], max_in_lane(scores, m, r))
-        if not any_lane(moves):
+        if not self._any_outgrown(scores):
             return False
 
         for m in range(scores.shape[0]):
@@ -74,6 +73,31 @@ class OnlineSoftmax(NamedTuple):
                     right += scores[m, n, r, 1]
                 self.row_sum[m, r] += left + right
 
+    def try_weights(self, scores: Registers, weights: Registers) -> bool:
+        """A short cut for 16 rows: `exponentiate` into a left operand, without finding rowmax(S).
+
+        It bets that m can stay, and the sum of the weights nearly always proves that. If the bet is
+        lost it returns False, having changed only `weights`.
+        """
+        sums = registers((2, 2), ZERO)
+        for n in unroll(range(scores.shape[1])):
+            for r in range(2):
+                offset = -self.row_max[0, r] * self.scale
+                left = exp2(fma(scores[0, n, r, 0], self.scale, offset))
+                right = exp2(fma(scores[0, n, r, 1], self.scale, offset))
+                sums[r, 0] = sums[r, 0] + left if n else left
+                sums[r, 1] = sums[r, 1] + right if n else right
+                weights[n // 2, n % 2 * 2 + r] = self.config.pack(left, right)
+
+        upper, lower = sums[0, 0] + sums[0, 1], sums[1, 0] + sums[1, 1]
+        fuses = self._fuses(0, 0) & self._fuses(0, 1)
+        proven = fuses & (upper < SAFE_SUM) & (lower < SAFE_SUM)
+        if any_lane(not proven) and (any_lane(not fuses) or self._any_outgrown(scores)):
+            return False
+        self.row_sum[0, 0] += upper
+        self.row_sum[0, 1] += lower
+        return True
+
     def normalise(self, out: Registers) -> None:
         """O = O / l, after the last block. A row that saw no key becomes 0; a NaN stays NaN."""
         for m in range(out.shape[0]):
@@ -88,6 +112,13 @@ class OnlineSoftmax(NamedTuple):
     def log_sum_exp(self, m: int, r: int) -> Real:
         """m + log(l) of a row, after `normalise`."""
         return (self.row_max[m, r] * self.scale + log2(self.row_sum[m, r])) * LN_2
+
+    def _any_outgrown(self, scores: Registers) -> bool:
+        outgrown = False
+        for m in range(scores.shape[0]):
+            for r in range(2):
+                outgrown |= self._outgrown(self.row_max[m, r], max_in_lane(scores, m, r))
+        return any_lane(outgrown)
 
     def _outgrown(self, row_max: Real, score: Real) -> bool:
         headroom = HEADROOM if self.config.optimized_softmax else ZERO

@@ -19,6 +19,11 @@ class Memory(Protocol):
     def write(self, address: int, data: bytes) -> None:
         """One access of `len(data)` bytes, which must be aligned to that size."""
 
+    def read_chunks(self, addresses: NDArray[Any]) -> NDArray[np.uint8]:
+        """Many accesses of 16 bytes: a row for each address."""
+
+    def write_chunks(self, addresses: NDArray[Any], chunks: NDArray[np.uint8]) -> None: ...
+
 
 class Pointer:
     """A C pointer. Kernels may index it, and move it with `ptr`."""

@@ -14,20 +14,36 @@ Collective = Callable[..., Sequence[Any] | None]
 """Gets each operand as a tuple with one entry per thread. May return one result per thread."""
 
 
+class SimulationError(RuntimeError):
+    """A kernel did something that would hang a GPU, or fault on it."""
+
+
+class Block(Protocol):
+    """A thread block, as the simulator provides it."""
+
+    index: int
+    count: int  # of blocks in the grid
+    shared: Memory
+    state: dict[Any, Any]  # for instructions to keep their barriers in
+
+
 class Thread(Protocol):
     """A CUDA thread, as the simulator provides it."""
 
     index: int
-    block_index: int
-    block_count: int
-    shared: Memory
-    copies_in_flight: list[tuple[Pointer, bytes]]
+    state: dict[str, Any]  # for instructions to keep what they have in flight
+
+    @property
+    def block(self) -> Block: ...
 
     def with_warp(self, collective: Collective, *operands: Any) -> Any:
         """Wait for all 32 lanes, run `collective` once, and return this lane's part."""
 
     def wait_for_block(self) -> None:
         """Wait for all threads of the block to call this."""
+
+    def wait_until(self, condition: Callable[[], bool], what: Callable[[], str]) -> None:
+        """Let others run until `condition` holds. `what` names it, should it never do so."""
 
 
 class _Running(threading.local):
@@ -45,17 +61,17 @@ def thread_index() -> int:
 
 def block_index() -> int:
     """`cuda.blockIdx.x`"""
-    return running.thread.block_index
+    return running.thread.block.index
 
 
 def block_count() -> int:
     """`cuda.gridDim.x`"""
-    return running.thread.block_count
+    return running.thread.block.count
 
 
 def shared_memory(dtype: type[np.generic]) -> Pointer:
     """The start of the block's shared memory: a `cuda.shared.array` of `config.shared_bytes`."""
-    return Pointer(running.thread.shared, 0, np.dtype(dtype))
+    return Pointer(running.thread.block.shared, 0, np.dtype(dtype))
 
 
 def sync_block() -> None:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from .declarations import Config, Kernel
 from .memory import Pointer
+from .tensor_maps import TensorMap
 
 
 class MachineType(NamedTuple):
@@ -23,6 +24,7 @@ class MachineType(NamedTuple):
 Int32 = Annotated[int, MachineType(np.int32)]
 Int64 = Annotated[int, MachineType(np.int64)]
 Uint32 = Annotated[int, MachineType(np.uint32)]
+Uint64 = Annotated[int, MachineType(np.uint64)]
 Float32 = Annotated[np.float32, MachineType(np.float32)]
 Real = Annotated[Any, MachineType("real")]
 """A number in the precision that the kernel computes in: float32 or float64."""
@@ -31,6 +33,11 @@ ElementPointer = Annotated[Pointer, MachineType("element", is_pointer=True)]
 """Points at values of the kernel's input type. 16-bit floats travel as uint16."""
 HalfPointer = Annotated[Pointer, MachineType(np.uint16, is_pointer=True)]
 Float32Pointer = Annotated[Pointer, MachineType(np.float32, is_pointer=True)]
+BarrierPointer = Annotated[Pointer, MachineType(np.uint64, is_pointer=True)]
+
+TENSOR_MAP = MachineType(np.void)
+TensorMapArgument = Annotated[TensorMap, TENSOR_MAP]
+TensorMapAddress = Annotated[TensorMap, MachineType(np.uint64)]
 
 Registers = NDArray[Any]
 """An array made by `registers`."""

@@ -57,8 +57,8 @@ INSTRUCTION int load_chunk(u32 *r, const u16 *source) {
   return 0;
 }
 
-INSTRUCTION int store_chunk(u16 *target, const u32 *r) {
-  asm volatile("st.global.v4.u32 [%0], {%1,%2,%3,%4};"
-               :: "l"(target), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
+INSTRUCTION int store_chunk(u16 *target, const u32 *r, int valid) {
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %5, 0; @p st.global.v4.u32 [%0], {%1,%2,%3,%4}; }"
+               :: "l"(target), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]), "r"(valid) : "memory");
   return 0;
 }

@@ -89,16 +89,15 @@ def _read_rows(rows: Sequence[Pointer]) -> Registers:
 def cp_async(target: HalfPointer, source: HalfPointer, valid: Int32) -> None:
     """Start copying a chunk to shared memory. Unless `valid`, read nothing and write zeros."""
     chunk = source.memory.read(source.address, 16) if valid else bytes(16)
-    running.thread.copies_in_flight.append((target, chunk))
+    running.thread.state.setdefault("cp.async", []).append((target, chunk))
 
 
 @instruction
 def cp_async_wait() -> None:
     """Wait for the copies that this thread has started. Other threads' need a barrier as well."""
-    copies = running.thread.copies_in_flight
-    for target, chunk in copies:  # as late as the hardware may, so that a missing wait shows
+    # They land as late as the hardware allows, so that a missing wait shows.
+    for target, chunk in running.thread.state.pop("cp.async", ()):
         target.memory.write(target.address, chunk)
-    copies.clear()
 
 
 @instruction
@@ -108,6 +107,7 @@ def load_chunk(words: Uint32Registers, source: HalfPointer) -> None:
 
 
 @instruction
-def store_chunk(target: HalfPointer, words: Uint32Registers) -> None:
-    """Write four registers to a chunk of global memory."""
-    target.memory.write(target.address, words.tobytes())
+def store_chunk(target: HalfPointer, words: Uint32Registers, valid: Int32) -> None:
+    """Write four registers to a chunk of global memory, if `valid`."""
+    if valid:
+        target.memory.write(target.address, words.tobytes())

@@ -26,3 +26,8 @@ def scatter(matrix: NDArray[Any]) -> NDArray[Any]:
 def unpack(lanes: Sequence[NDArray[Any]], dtype: Any) -> NDArray[np.float64]:
     """The values in every lane's registers of packed 16-bit pairs."""
     return np.concatenate(lanes).view(dtype).astype(np.float64)
+
+
+def swizzle_128(addresses: NDArray[Any]) -> NDArray[Any]:
+    """Hopper's 128-byte swizzle: a chunk's place in its 128 bytes, XOR that row's place among 8."""
+    return addresses ^ (addresses >> 7 & 7) << 4

@@ -8,7 +8,10 @@ from functools import cache
 from typing import Any
 
 from .._work import Launch
-from ..language.types import MachineType, map_fields
+from ..language.tensor_maps import WORDS, TensorMap
+from ..language.types import TENSOR_MAP, MachineType, map_fields
+
+_MAP, _POINTER, _NUMBER = range(3)  # in the order of their cells
 
 
 class ArgumentPacker:
@@ -17,32 +20,56 @@ class ArgumentPacker:
     def __init__(self, launch: Launch) -> None:
         fields: list[tuple[MachineType, Any]] = []  # Numba flattens a struct into its fields
         map_fields(lambda kind, value: fields.append((kind, value)), launch.arguments)
-        self._buffers = [value for kind, value in fields if kind.is_pointer]
+        sorts = [
+            _MAP if x is TENSOR_MAP else _POINTER if x.is_pointer else _NUMBER for x, _ in fields
+        ]
+        maps, pointers, numbers = (
+            [field for field, sort in zip(fields, sorts, strict=True) if sort == wanted]
+            for wanted in (_MAP, _POINTER, _NUMBER)
+        )
+        self._maps: list[TensorMap] = [value for _, value in maps]
+        self._encoded_maps = b""
+        self._buffers = [value for _, value in pointers]
         self._numbers = b"".join(
             kind.resolve(launch.config).type(value).tobytes().ljust(8, b"\0")
-            for kind, value in fields
-            if not kind.is_pointer
+            for kind, value in numbers
         )
-        self._pack_into = struct.Struct(f"{len(self._buffers)}Q{len(self._numbers)}s").pack_into
-        self._table = _table(tuple(kind.is_pointer for kind, _ in fields))
+        layout = f"{8 * WORDS * len(maps)}s{len(pointers)}Q{len(self._numbers)}s"
+        self._pack_into = struct.Struct(layout).pack_into
+        self._table = _table(tuple(sorts))
 
     def pack(self, addresses: Sequence[int]) -> int:
         """The address of the table. It holds until this thread's next call."""
-        cells, table_address = self._table.storage
-        self._pack_into(cells, 0, *map(addresses.__getitem__, self._buffers), self._numbers)
+        if self._maps and not self._encoded_maps:
+            from ._tensor_maps import encode
+
+            self._encoded_maps = b"".join(encode(x, addresses[x.data]) for x in self._maps)
+        cells, table_address, map_movers = self._table.storage
+        pointers = map(addresses.__getitem__, self._buffers)
+        self._pack_into(cells, 0, self._encoded_maps, *pointers, self._numbers)
+        for move, tensor_map in zip(map_movers, self._maps, strict=False):
+            move(addresses[tensor_map.data])
         return table_address
 
 
 class _Table(threading.local):
-    """An 8-byte cell for each argument, the pointers first. Each host thread gets its own."""
+    """An 8-byte cell for each word of the arguments. Each host thread gets its own."""
 
-    def __init__(self, is_pointer: tuple[bool, ...]) -> None:
-        count = len(is_pointer)
-        cells = (ctypes.c_uint64 * count)()
-        self._entries = (ctypes.c_void_p * count)()
-        for cell, argument in enumerate(sorted(range(count), key=lambda i: not is_pointer[i])):
-            self._entries[argument] = ctypes.addressof(cells) + 8 * cell
-        self.storage = cells, ctypes.addressof(self._entries)
+    def __init__(self, sorts: tuple[int, ...]) -> None:
+        words = [sort for sort in sorts for _ in range(WORDS if sort == _MAP else 1)]
+        room = ctypes.create_string_buffer(8 * len(words) + 64)
+        padding = -ctypes.addressof(room) % 64  # for the tensor maps
+        start = ctypes.addressof(room) + padding
+        self._entries = (ctypes.c_void_p * len(words))()
+        for cell, word in enumerate(sorted(range(len(words)), key=words.__getitem__)):
+            self._entries[word] = start + 8 * cell
+        movers = []
+        if _MAP in sorts:
+            from ._tensor_maps import mover
+
+            movers = [mover(start + 8 * WORDS * i) for i in range(sorts.count(_MAP))]
+        cells = (ctypes.c_uint64 * len(words)).from_buffer(room, padding)
+        self.storage = cells, ctypes.addressof(self._entries), movers
 
 
 _table = cache(_Table)

@@ -24,6 +24,8 @@ def compile_cubin(kernel: Kernel, config: Config, capability: tuple[int, int]) -
 
     `jit_kernel` gives the same code, but first compiles it to PTX that it never runs.
     """
+    # Hopper's own instructions need the variant of its architecture that only it can run.
+    target = (*capability, "a") if capability == (9, 0) else capability
     # Device functions ask for the current GPU's capability even when one is given.
     gpu = SimpleNamespace(compute_capability=capability)
     as_if_present = mock.patch("numba.cuda.dispatcher.get_current_device", return_value=gpu)
@@ -35,12 +37,12 @@ def compile_cubin(kernel: Kernel, config: Config, capability: tuple[int, int]) -
             device=False,
             abi="numba",
             output="ltoir",
-            cc=capability,
+            cc=target,
             **_options(config),
         )
     # Link-time optimisation inlines the instructions. Without it, fragments leave the registers.
     options = LinkerOptions(
-        arch=f"sm_{capability[0]}{capability[1]}", link_time_optimization=True, ptxas_options="-v"
+        arch="sm_" + "".join(map(str, target)), link_time_optimization=True, ptxas_options="-v"
     )
     linker = Linker(ObjectCode.from_ltoir(code), *instructions, options=options)
     cubin = bytes(linker.link("cubin").code)

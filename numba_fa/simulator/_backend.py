@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from .._work import Launch, Runner, Work
 from ..config._gpu import Gpu
 from ..language.memory import Pointer
-from ..language.types import MachineType, map_fields
+from ..language.types import TENSOR_MAP, MachineType, map_fields
 from ._memory import CheckedMemory
 from ._scheduler import Block
 
@@ -30,6 +32,9 @@ def _run_launch(launch: Launch, addresses: Sequence[int], buffers: list[CheckedM
     config = launch.config
 
     def as_kernel_sees_it(kind: MachineType, value: Any) -> Any:
+        if kind is TENSOR_MAP:
+            data = Pointer(buffers[value.data], addresses[value.data], np.dtype(np.uint16))
+            return value._replace(data=data)
         dtype = kind.resolve(config)
         if kind.is_pointer:
             return Pointer(buffers[value], addresses[value], dtype)

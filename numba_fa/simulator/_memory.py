@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ._errors import SimulationError
+from ..language.threads import SimulationError
 
 
 class CheckedMemory:
@@ -44,6 +44,18 @@ class CheckedMemory:
     def write(self, address: int, data: bytes) -> None:
         offset = self._offset(address, len(data))
         self._bytes[offset : offset + len(data)] = data
+
+    def read_chunks(self, addresses: NDArray[Any]) -> NDArray[np.uint8]:
+        return self._content[self._chunk_offsets(addresses)]
+
+    def write_chunks(self, addresses: NDArray[Any], chunks: NDArray[np.uint8]) -> None:
+        self._content[self._chunk_offsets(addresses)] = chunks
+
+    def _chunk_offsets(self, addresses: NDArray[Any]) -> NDArray[Any]:
+        offsets = addresses - self._start
+        for faulty in addresses[(offsets < 0) | (offsets > self._size - 16) | (addresses % 16 > 0)]:
+            self._offset(int(faulty), 16)
+        return offsets[:, None] + np.arange(16)
 
     def _offset(self, address: int, size: int) -> int:
         offset = address - self._start

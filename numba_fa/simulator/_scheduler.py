@@ -12,26 +12,29 @@ from typing import Any
 import numpy as np
 from greenlet import greenlet
 
-from ..language.memory import Memory, Pointer
-from ..language.threads import Collective, running
-from ._errors import SimulationError
+from ..language.memory import Memory
+from ..language.threads import Collective, SimulationError, running
 from ._memory import CheckedMemory
 
 
 class Block:
+    """Implements `language.threads.Block`."""
+
     def __init__(self, index: int, count: int, threads: int, shared_bytes: int) -> None:
         self.index = index
         self.count = count
         self.size = threads
-        self.shared = CheckedMemory.shared(shared_bytes)
+        self.shared: Memory = CheckedMemory.shared(shared_bytes)
+        self.state: dict[Any, Any] = {}
         self.ready: deque[SimulatedThread] = deque()
         self.at_barrier: list[SimulatedThread] = []
+        self.waiting: list[tuple[SimulatedThread, Callable[[], bool]]] = []
 
     def run(self, body: Callable[[], None]) -> None:
         warps = [_Warp() for _ in range(self.size // 32)]
         threads = [SimulatedThread(self, warps[i // 32], i, body) for i in range(self.size)]
         self.ready.extend(threads)
-        while self.ready:
+        while self.ready or self._wake():
             thread = running.thread = self.ready.popleft()
             try:
                 thread.coroutine.switch()
@@ -40,6 +43,16 @@ class Block:
                 raise
         if not all(thread.coroutine.dead for thread in threads):
             raise SimulationError(f"deadlock in block {self.index}: {_who_waits(threads)}")
+
+    def _wake(self) -> bool:
+        """Ready the threads whose conditions have come true. Returns whether there are any."""
+        waiting, self.waiting = self.waiting, []
+        for thread, condition in waiting:
+            if condition():
+                self.ready.append(thread)
+            else:
+                self.waiting.append((thread, condition))
+        return bool(self.ready)
 
 
 class _Warp:
@@ -57,14 +70,11 @@ class SimulatedThread:
 
     def __init__(self, block: Block, warp: _Warp, index: int, body: Callable[[], None]) -> None:
         self.index = index
-        self.block_index = block.index
-        self.block_count = block.count
-        self.shared: Memory = block.shared
-        self.copies_in_flight: list[tuple[Pointer, bytes]] = []
-        self.waits_for = ""
+        self.block = block
+        self.state: dict[str, Any] = {}
+        self.waits_for: str | Callable[[], str] = ""
         self.coroutine = greenlet(np.errstate(all="ignore")(body))  # a GPU raises no warnings
         self._scheduler = greenlet.getcurrent()
-        self._block = block
         self._warp = warp
 
     def with_warp(self, collective: Collective, *operands: Any) -> Any:
@@ -80,20 +90,25 @@ class SimulatedThread:
         warp.arrived.append(self)
         if len(warp.arrived) == 32:
             warp.results = collective(*zip(*warp.operands, strict=True))
-            self._block.ready.extendleft(reversed(warp.arrived))
+            self.block.ready.extendleft(reversed(warp.arrived))
             warp.arrived = []
         self._pause("the rest of their warp")
         return None if warp.results is None else warp.results[lane]
 
     def wait_for_block(self) -> None:
-        block = self._block
+        block = self.block
         block.at_barrier.append(self)
         if len(block.at_barrier) == block.size:
             block.ready.extend(block.at_barrier)
             block.at_barrier = []
         self._pause("the rest of the block")
 
-    def _pause(self, waits_for: str) -> None:
+    def wait_until(self, condition: Callable[[], bool], what: Callable[[], str]) -> None:
+        if not condition():
+            self.block.waiting.append((self, condition))
+            self._pause(what)
+
+    def _pause(self, waits_for: str | Callable[[], str]) -> None:
         self.waits_for = waits_for
         self._scheduler.switch()
 
@@ -105,8 +120,8 @@ def _name(collective: Any) -> str:
 def _who_waits(threads: list[SimulatedThread]) -> str:
     groups = defaultdict(list)
     for thread in threads:
-        state = "have ended" if thread.coroutine.dead else f"wait for {thread.waits_for}"
-        groups[state].append(thread.index)
+        what = thread.waits_for if isinstance(thread.waits_for, str) else thread.waits_for()
+        groups["have ended" if thread.coroutine.dead else f"wait for {what}"].append(thread.index)
     return "; ".join(f"threads {_runs(indices)} {state}" for state, indices in groups.items())
 
 

@@ -41,10 +41,14 @@ def test_inputs_are_not_changed(kernel):
         assert_same_bits(x, copy)
 
 
-def copies_made(q, k, v, kernel):
+def plan(q, k, v, kernel):
     options = Options(None, False, "bshd", True, KernelConfig(kernel))
     request = check_request(Operands((q, k, v), None).descriptions, options)
-    forward = plan_forward(request, GPUS["sm_90"])
+    return plan_forward(request, GPUS["sm_90"])
+
+
+def copies_made(q, k, v, kernel):
+    forward = plan(q, k, v, kernel)
     assert len(forward.work.launches) == 1 + len(forward.scratch)
     return len(forward.scratch)
 
@@ -63,6 +67,15 @@ def test_only_what_cannot_be_read_in_place_is_copied():
     assert copies_made(x[..., 1:17], good, good, "simple") == 0
     assert copies_made(good, x[..., ::2], good, "simple") == 1
     assert copies_made(good, good, x[..., :12], "mma") == 2  # V and the output
+
+
+def test_what_the_tma_cannot_read_goes_to_mma_without_a_copy():
+    x = np.zeros((2, 9, 4, 32), np.float16)
+    assert plan(x, x, x, None).config.kernel == "wgmma"
+    assert plan(x, x, x[..., :12], None).config.kernel == "wgmma"  # copied either way
+    for odd in x[:, ::-1], np.broadcast_to(x[:1], x.shape):
+        assert plan(x, odd, x, None).config.kernel == "mma"
+        assert (copies_made(x, odd, x, None), copies_made(x, odd, x, "wgmma")) == (0, 1)
 
 
 @pytest.fixture

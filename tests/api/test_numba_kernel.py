@@ -4,7 +4,7 @@ import pytest
 import numba_fa
 from numba_fa import KernelConfig
 
-from ..support import assert_accurate, random_qkv, skip_unless_gpu_runs
+from ..support import assert_accurate, random_qkv
 
 
 @pytest.mark.gpu
@@ -12,7 +12,6 @@ from ..support import assert_accurate, random_qkv, skip_unless_gpu_runs
 def test_launch_and_inspect(kernel):
     from numba import cuda
 
-    skip_unless_gpu_runs(kernel)
     q, k, v = random_qkv(100, 150, heads=2, dim=128)  # "mma" needs more than 48 KB for this
     arrays = [cuda.to_device(x) for x in (q, k, v)]
     made = numba_fa.numba_kernel(*arrays, causal=True, return_lse=True, config=KernelConfig(kernel))

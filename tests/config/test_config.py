@@ -27,6 +27,8 @@ def test_is_frozen_and_hashable():
         ({"block_k": 4096}, ValueError, "block_k is 4096; use 1 to"),
         ({"block_q": 24}, ValueError, "multiple of 16"),
         ({"block_q": 64, "warps": 8}, ValueError, "each of 8 warps.*multiple of 128"),
+        ({"kernel": "wgmma", "block_q": 64}, ValueError, "two to four warpgroups"),
+        ({"kernel": "wgmma", "block_q": 256, "warps": 8}, ValueError, "256 and 16"),
         ({"kernel": "mma", "block_k": 24}, ValueError, "block_k is 24.*multiple of 16"),
     ],
 )
@@ -47,6 +49,9 @@ def test_refuses_what_could_never_work(fields, error, message):
         (KernelConfig("mma", block_q=128, warps=4), "sm_90", "float16", "registers per thread"),
         (KernelConfig("mma"), "sm_75", "float16", r'sm_80 or later.*T4.*kernel="simple"'),
         (KernelConfig("mma"), "sm_90", "float32", "takes float16 or bfloat16.*are float32"),
+        (KernelConfig("wgmma"), "sm_120", "float16", r'sm_90 only.*kernel="mma"'),
+        (KernelConfig("wgmma", block_k=128), "sm_90", "float16", "bytes of shared memory"),
+        (KernelConfig("wgmma", block_q=192), "sm_90", "float16", "registers per thread"),
         (KernelConfig(block_k=8), "sm_80", "float16", "multiple of 16"),
     ],
 )
@@ -64,6 +69,7 @@ def test_defaults_fit_every_gpu(gpu, dtype):
             config = specialise(KernelConfig(), gpu, dtype, dim, dim_v, dim % 2 == 0)
             assert config.shared_bytes <= gpu.shared_bytes
             assert (config.kernel != "simple") == tensor_cores
+            assert (config.kernel == "wgmma") == (tensor_cores and gpu.capability == (9, 0))
 
 
 @pytest.mark.parametrize(
@@ -82,3 +88,10 @@ def test_defaults_fit_every_gpu(gpu, dtype):
 def test_fields_that_are_given_are_kept(fields, dim):
     config = specialise(KernelConfig("mma", **fields), GPUS["sm_90"], "float16", dim, 64, False)
     assert dataclasses.asdict(config.as_kernel_config()).items() >= fields.items()
+
+
+@pytest.mark.parametrize(("fields", "kernel"), [({"block_q": 192}, "wgmma"), ({"warps": 4}, "mma")])
+def test_tile_sizes_alone_get_the_fastest_kernel_that_takes_them(fields, kernel):
+    assert (
+        specialise(KernelConfig(**fields), GPUS["sm_90"], "float16", 64, 64, True).kernel == kernel
+    )

@@ -13,6 +13,8 @@ from numba_fa import KernelConfig
 from ..support import assert_accurate, assert_same_bits, attend, bfloat16, random_qkv, small_config
 
 KERNEL_DTYPES = [
+    ("wgmma", np.float16),
+    ("wgmma", bfloat16),
     ("mma", np.float16),
     ("mma", bfloat16),
     ("simple", np.float16),
@@ -99,6 +101,7 @@ def test_head_dims_with_default_tiles(backend, kernel, dim, dim_v):
     assert_accurate(result, q, k, v, causal=True)
 
 
+@pytest.mark.parametrize("kernel", ["simple", "mma"])
 @pytest.mark.parametrize(
     "tiles",
     [(16, 16, 1), (48, 32, 3), (64, 48, 2), (128, 16, 8), (256, 32, 8), (96, 128, 6)],
@@ -116,7 +119,7 @@ def test_real_activations(backend, kernel, name):
     q, k, v = data["q"], data["k"], data["v"]
     if backend == "simulator":  # the last queries, which see the most keys
         q = q[:, -16 if kernel == "simple" else -100 :]
-    config = KernelConfig(kernel, block_q=16) if q.shape[1] == 16 else KernelConfig(kernel)
+    config = KernelConfig(kernel, block_q=16 if q.shape[1] == 16 else None)
     options = {"causal": bool(data["causal"]), "scale": float(data["scale"])}
     result = attend(backend, q, k, v, return_lse=True, config=config, **options)
     assert_accurate(result, q, k, v, **options)

@@ -12,7 +12,6 @@ from ..support import (
     attend,
     bfloat16,
     random_qkv,
-    skip_unless_gpu_runs,
     small_config,
 )
 
@@ -124,7 +123,6 @@ def test_more_sequences_than_a_grid_axis_holds(kernel, batch, heads):
 @pytest.mark.gpu
 @pytest.mark.parametrize("offset", [0, 1], ids=["in place", "copied"])
 def test_offsets_past_2_to_the_31(cupy, kernel, offset):
-    skip_unless_gpu_runs(kernel)
     if cupy.cuda.runtime.memGetInfo()[0] < 16 * 2**30:
         pytest.skip("needs 16 GB of free GPU memory")
     last, _, _ = random_qkv(10496, 1, heads=4, dim=128)

@@ -76,6 +76,34 @@ def test_mma(build, gpu, problem):
     assert local_bytes(log) <= SPILL_BUDGET
 
 
+@pytest.mark.parametrize(
+    "problem",
+    [
+        ("bfloat16", 64, 64, False),
+        ("float16", 64, 64, True),
+        ("float16", 80, 80, False),
+        ("bfloat16", 128, 128, True),
+        ("bfloat16", 192, 128, True),
+        ("float16", 192, 192, False),
+        ("bfloat16", 256, 256, True),
+    ],
+    ids=str,
+)
+def test_wgmma(build, problem):
+    config, instructions, log = build("wgmma", "sm_90", *problem)
+    assert count(instructions, "HGMMA") == config.qk_steps + config.pv_steps
+    assert count(instructions, "UTMALDG") > 0
+    assert count(instructions, "USETMAXREG") == 2
+    # ptxas says so only here when it serialises the products or ignores setmaxnreg.
+    assert not re.findall(r"C75\d\d.*", log)
+    assert count(instructions, "WARPGROUP.DEPBAR") == 2
+    # The block must start with all the registers that its warpgroups will ask for.
+    at_start = int(re.search(r"Used (\d+) registers", log)[1])
+    assert at_start * config.threads > 128 * config.groups * config.registers_available
+    assert not uses_float64(instructions)
+    assert local_bytes(log) <= SPILL_BUDGET
+
+
 def test_mma_compiles_for_newer_gpus(build):
     _, instructions, _ = build("mma", "sm_120", "bfloat16", 128, 128, True)
     assert count(instructions, "HMMA") > 0

@@ -1,9 +1,12 @@
+from dataclasses import replace
 from itertools import product
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from numba_fa.config import Specialisation
+from numba_fa.kernels.rota import IDLE, plan_rota
 from numba_fa.kernels.schedule import Schedule
 
 CONFIG = Specialisation("mma", 64, 64, 4, "float16", 64, 64, True)
@@ -26,3 +29,38 @@ def test_a_section_starts_with_its_longest_tasks():
     tasks = [schedule.task(CONFIG, number) for number in range(6)]
     order = [(task.head, task.first_query) for task in tasks]
     assert order == [(0, 64), (1, 64), (0, 0), (1, 0), (2, 64), (2, 0)]
+
+
+def deal(config, schedule, multiprocessors):
+    """Each block's task numbers."""
+    rota = plan_rota(config, schedule, multiprocessors)
+    assert rota.blocks <= multiprocessors
+    rounds = range(rota.rounds)
+    hands = [[rota.task_number(config, schedule, b, r) for r in rounds] for b in range(rota.blocks)]
+    return [[number for number in hand if number != IDLE] for hand in hands]
+
+
+@given(
+    causal=st.booleans(),
+    heads=st.integers(1, 20),
+    section=st.integers(1, 20),
+    blocks=st.integers(1, 7),
+    multiprocessors=st.integers(1, 40),
+)
+def test_the_rota_deals_every_task_once(causal, heads, section, blocks, multiprocessors):
+    schedule = Schedule(heads, 1, heads, min(section, heads), blocks)
+    hands = deal(replace(CONFIG, causal=causal), schedule, multiprocessors)
+    assert sorted(number for hand in hands for number in hand) == list(range(heads * blocks))
+
+
+@pytest.mark.parametrize(("heads", "section", "blocks"), [(16, 2, 128), (512, 64, 4), (100, 8, 23)])
+def test_causal_work_is_dealt_evenly(heads, section, blocks):
+    schedule = Schedule(heads, 1, heads, section, blocks)
+    hands = deal(CONFIG, schedule, 132)
+    steps = [sum(schedule.task(CONFIG, n).first_query // 64 + 1 for n in hand) for hand in hands]
+    assert max(steps) <= 1.05 * sum(steps) / 132
+
+
+def test_short_last_tasks_are_spread_over_the_blocks():
+    hands = deal(replace(CONFIG, causal=False), Schedule(660, 1, 660, 1, 2), 132)
+    assert {sum(number % 2 for number in hand) for hand in hands} == {5}

@@ -4,14 +4,16 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from numba_fa.config import Specialisation
-from numba_fa.kernels.fragments import column_of, row_of
+from numba_fa.kernels.fragments import column_of, round_to_operand, row_of
 from numba_fa.kernels.softmax import OnlineSoftmax
 from numba_fa.language.arithmetic import MINUS_INFINITY, ONE, ZERO
 from numba_fa.language.memory import registers
+from numba_fa.language.threads import thread_index
 
 from ..support import run_kernel
 
@@ -51,6 +53,39 @@ def online_softmax(kernel, scores, cuts, scale):
     config = Specialisation(kernel, 16, 16, 1, "float16", 16, 16, False)
     run_kernel("simulator", warp, config, NoArguments(), [])
     return weights[:, :keys], lse
+
+
+@pytest.mark.parametrize("jump", [-50, 0, 9, 14.9, 15.1, 16.5, 200, 1e9, np.nan])
+@pytest.mark.parametrize("everywhere", [False, True])
+def test_the_short_cut_gives_the_same_bits_or_changes_nothing(jump, everywhere):
+    """`jump` is how far the second block rises above the first, in powers of two."""
+    outcomes = []
+
+    def warp(config, _):
+        rng = np.random.default_rng(thread_index())
+        first, second = -rng.random((2, 1, 4, 2, 2), np.float32) / 100
+        if everywhere:
+            second += np.float32(jump)
+        elif thread_index() == 13:
+            second[0, 2, 1, 0] = jump
+        states = [[registers((1, 2), x) for x in (MINUS_INFINITY, ZERO, ONE)] for _ in range(2)]
+        short, long = (OnlineSoftmax(config, ONE, *state) for state in states)
+        for softmax in short, long:
+            softmax.update_max(first)
+            softmax.exponentiate(first.copy())
+
+        weights, expected = registers((2, 2, 4), np.uint32(0))
+        outcomes.append(short.try_weights(second, weights))
+        if outcomes[-1]:
+            assert not long.update_max(second)
+            long.exponentiate(second)
+            round_to_operand(config, expected, second)
+            np.testing.assert_array_equal(weights, expected)
+        np.testing.assert_array_equal(states[0], states[1])
+
+    config = Specialisation("wgmma", 16, 16, 1, "float16", 16, 16, False)
+    run_kernel("simulator", warp, config, NoArguments(), [])
+    assert outcomes == [not jump > 15] * 32
 
 
 @settings(max_examples=60)

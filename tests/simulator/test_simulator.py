@@ -9,9 +9,15 @@ import pytest
 import numba_fa
 from numba_fa.kernels import forward_mma, forward_simple
 from numba_fa.language.memory import ptr, registers
-from numba_fa.language.threads import any_lane, from_lane, shared_memory, sync_block, thread_index
+from numba_fa.language.threads import (
+    SimulationError,
+    any_lane,
+    from_lane,
+    shared_memory,
+    sync_block,
+    thread_index,
+)
 from numba_fa.ptx.ampere import load_chunk
-from numba_fa.simulator._errors import SimulationError
 
 from ..probes import Probe, probe
 from ..support import random_qkv, small_config

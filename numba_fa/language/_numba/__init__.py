@@ -9,8 +9,8 @@ if not hasattr(np, "row_stack"):  # gone from NumPy 2.5; numba-cuda 0.30 still r
     np.row_stack = np.vstack  # type: ignore[attr-defined,unused-ignore]
 
 from . import arithmetic, memory, threads
-from .calls import declare_all
 from .constants import Constant
+from .declarations import declare_all
 from .signatures import kernel_signature
 
 __all__ = ["Constant", "arithmetic", "declare_all", "kernel_signature", "memory", "threads"]

@@ -1,4 +1,4 @@
-"""How Numba compiles a call to a device function, a struct's method or an instruction."""
+"""How Numba compiles a call to a device function or a struct's method."""
 
 import inspect
 from collections.abc import Callable
@@ -11,8 +11,7 @@ from numba.cuda.descriptor import cuda_target
 from numba.cuda.extending import infer_getattr, lower_builtin
 from numba.cuda.typing.templates import AbstractTemplate, AttributeTemplate, infer_global
 
-from ..declarations import DEVICE_FUNCTIONS, INSTRUCTIONS, STRUCTS
-from .signatures import instruction_signature
+from ..declarations import STRUCTS
 
 Function = Callable[..., Any]
 
@@ -30,27 +29,6 @@ def compiles_to(function: Function) -> Callable[[Any], Any]:
         return implementation
 
     return register
-
-
-def declare_all() -> None:
-    """Tell Numba of every device function and instruction that has been defined so far."""
-    for function in [*DEVICE_FUNCTIONS, *INSTRUCTIONS]:
-        _declare(function)
-    cuda_target.typing_context.refresh()
-
-
-@cache
-def _declare(function: Function) -> None:
-    if function in INSTRUCTIONS:
-        binding = cuda.declare_device(
-            function.__name__,
-            instruction_signature(function),
-            link=str(INSTRUCTIONS[function]),
-            abi="c",
-        )
-        infer_global(function, cuda_target.typing_context.resolve_value_type(binding))
-    else:
-        compiles_to(function)(function)
 
 
 @cache

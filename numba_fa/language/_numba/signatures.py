@@ -7,7 +7,8 @@ from numba.cuda import types
 from numba.cuda.np.numpy_support import from_dtype
 
 from ..declarations import Config, Kernel
-from ..types import MachineType, argument_struct, machine_types
+from ..types import TENSOR_MAP, MachineType, argument_struct, machine_types
+from . import tensor_maps
 from .constants import Constant
 
 
@@ -23,6 +24,8 @@ def instruction_signature(function: Callable[..., Any]) -> Any:
 
 
 def _numba_type(kind: Any, config: Config | None) -> Any:
+    if kind is TENSOR_MAP:
+        return tensor_maps.TENSOR_MAP
     if isinstance(kind, MachineType):
         scalar = from_dtype(kind.resolve(config))
         return types.CPointer(scalar) if kind.is_pointer else scalar

@@ -1,0 +1,112 @@
+"""What the "wgmma" kernel knows at compile time, beyond what every kernel does."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..ptx import hopper, wgmma
+from ._specialisation import Specialisation, round_up
+
+_CONTROL_BYTES = 256  # for the barriers and the tasks
+_TILE_BYTES = 227 * 1024 - _CONTROL_BYTES  # every sm_90 has as much
+_MOST_STAGES = 4
+
+# By the number of consumer warpgroups: a producer thread's registers, and a consumer thread's.
+_REGISTERS = {2: (24, 240), 3: (32, 160), 4: (32, 112)}
+# Besides its matrices. With fewer, ptxas spills and runs the products one at a time.
+_SPARE_REGISTERS = 32
+
+
+@dataclass(frozen=True)
+class HopperSpecialisation(Specialisation):
+    """`warps` counts the consumers, which take 16 queries each. One more warpgroup produces."""
+
+    @cached_property
+    def groups(self) -> int:
+        """Consumer warpgroups."""
+        return self.warps // 4
+
+    @cached_property
+    def threads(self) -> int:
+        return 128 * (self.groups + 1)
+
+    @cached_property
+    def qk_steps(self) -> int:
+        """`wgmma` instructions in Q K^T. Each sums over 16 columns."""
+        return round_up(self.head_dim, 16) // 16
+
+    @cached_property
+    def pv_steps(self) -> int:
+        return self.block_k // 16
+
+    # ---- Registers ----
+
+    @cached_property
+    def registers_available(self) -> int:
+        return _REGISTERS[self.groups][1]
+
+    @cached_property
+    def registers_needed(self) -> int:
+        """For S, P and O, which are all in use at once, and for the rest."""
+        return 4 * (self.key_tiles + self.pv_steps + self.out_tiles) + _SPARE_REGISTERS
+
+    @cached_property
+    def q_in_registers(self) -> bool:
+        """That spares shared memory's bandwidth, and frees Q's place for the next task's."""
+        return self.registers_needed + 4 * self.qk_steps <= self.registers_available
+
+    # ---- Shared memory ----
+
+    @cached_property
+    def qk_width(self) -> int:
+        """Of a tile: whole panels."""
+        return round_up(self.head_dim, 64)
+
+    @cached_property
+    def v_width(self) -> int:
+        return round_up(self.head_dim_v, 64)
+
+    @cached_property
+    def q_stages(self) -> int:
+        return 1 if self.q_in_registers or self._tile_bytes(2, 2) > _TILE_BYTES else 2
+
+    @cached_property
+    def stages(self) -> int:
+        """Of K, and of V. It takes two to load one while the other is in use."""
+        more = range(3, _MOST_STAGES + 1)
+        return 2 + sum(self._tile_bytes(self.q_stages, n) <= _TILE_BYTES for n in more)
+
+    @cached_property
+    def shared_bytes(self) -> int:
+        return self._tile_bytes(self.q_stages, self.stages) + _CONTROL_BYTES
+
+    @cached_property
+    def control_offset(self) -> int:
+        """Where the tiles end, in 16-bit values."""
+        return self._tile_bytes(self.q_stages, self.stages) // 2
+
+    def _tile_bytes(self, q_stages: int, stages: int) -> int:
+        q, k_and_v = self.block_q * self.qk_width, self.block_k * (self.qk_width + self.v_width)
+        return 2 * (q_stages * q + stages * k_and_v)
+
+    # ---- Instructions ----
+
+    @cached_property
+    def keep_few_registers(self) -> Callable[[], None]:
+        return hopper.SETMAXNREG[_REGISTERS[self.groups][0]]
+
+    @cached_property
+    def take_many_registers(self) -> Callable[[], None]:
+        return hopper.SETMAXNREG[self.registers_available]
+
+    @cached_property
+    def qk_from_registers(self) -> Callable[..., None]:
+        return wgmma.WGMMA_RS[self.dtype, self.block_k]
+
+    @cached_property
+    def qk_from_shared(self) -> Callable[..., None]:
+        return wgmma.WGMMA_SS[self.dtype, self.block_k]
+
+    @cached_property
+    def pv_from_registers(self) -> Callable[..., None]:
+        return wgmma.WGMMA_RS_TRANSPOSED[self.dtype, 8 * self.out_tiles]

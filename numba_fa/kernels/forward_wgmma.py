@@ -1,0 +1,123 @@
+"""FlashAttention's forward pass for Hopper (sm_90).
+
+The algorithm is that of `forward_simple`, arranged so that the tensor cores seldom wait:
+
+- A block stays on its multiprocessor and works through many tasks.
+- One *producer* thread has the TMA copy tiles into shared memory, several steps ahead.
+- Two to four *consumer* warpgroups take 64 of a task's queries each. They take turns to start their
+  products, so that one does its softmax while another's products run.
+"""
+
+import numpy as np
+
+from ..config import HopperSpecialisation
+from ..language.arithmetic import MINUS_INFINITY, ONE, ZERO, int32
+from ..language.declarations import device
+from ..language.memory import Pointer, registers
+from ..language.threads import from_lane, thread_index
+from .feed import NO_TASK, Feed, open_feed
+from .fragments import round_to_operand
+from .problem import Problem
+from .producer import HopperProblem, produce
+from .schedule import Task
+from .shuffled_store import store_rows
+from .softmax import OnlineSoftmax
+from .turns import Turns
+from .wgmma_products import load_queries, start_output, start_scores, wait_for_products
+
+
+def attention_forward(config: HopperSpecialisation, arguments: HopperProblem) -> None:
+    feed = open_feed(config, registers((3, 2), np.int32(0)))
+    # The shuffle tells the compiler that all lanes of a warp take the same branch.
+    group = from_lane(int32(thread_index() // 128), 0)
+    if group == config.groups:
+        config.keep_few_registers()
+        if thread_index() % 128 == 0:
+            produce(config, arguments, feed)
+    else:
+        config.take_many_registers()
+        turns = Turns(config, group)
+        turns.begin()
+        while True:
+            task, q_tile = feed.receive_task(group)
+            if task.first_query == NO_TASK:
+                break
+            _attend(config, arguments.problem, feed, turns, task, q_tile)
+        turns.end()
+
+
+@device
+def _attend(
+    config: HopperSpecialisation,
+    problem: Problem,
+    feed: Feed,
+    turns: Turns,
+    task: Task,
+    q_tile: Pointer,
+) -> None:
+    """One warpgroup's share of a task."""
+    group_query = int32(task.first_query + 64 * turns.group)
+    warp_query = int32(group_query + thread_index() // 32 % 4 * 16)
+    key_end = problem.key_end(config, group_query, 64)
+
+    q = registers((config.qk_steps, 4), np.uint32(0))
+    p = registers((config.pv_steps, 4), np.uint32(0))
+    scores = registers((1, config.key_tiles, 2, 2), ZERO)
+    acc = registers((1, config.out_tiles, 2, 2), ZERO)
+    softmax = OnlineSoftmax(
+        config,
+        problem.scale.magnitude,
+        row_max=registers((1, 2), MINUS_INFINITY),
+        row_sum=registers((1, 2), ZERO),
+        correction=registers((1, 2), ONE),
+    )
+    if config.q_in_registers:
+        load_queries(config, q, q_tile)
+    if config.q_in_registers or key_end <= 0:
+        feed.q.release()
+
+    # A turn covers P V of one step and Q K^T of the next.
+    key = int32(0)
+    turns.take()
+    while key < key_end:
+        start_scores(config, scores, q, q_tile, feed.k.acquire())  # S = Q K^T
+        turns.pass_on()
+        wait_for_products(scores, acc, p)
+        feed.release_step(key, key_end)
+
+        is_ordinary = (key > 0) & (not problem.alters_scores(config, group_query, key))
+        if not (is_ordinary and softmax.try_weights(scores, p)):  # the short cut for all this:
+            problem.scale.apply_sign(scores)
+            problem.mask.apply(config, scores, warp_query, key)
+            if softmax.update_max(scores) and key > 0:  # m = max(m, rowmax(S))
+                softmax.rescale(acc)  # O = exp(old m - m) O
+            softmax.exponentiate(scores)  # P = exp(S - m), l += rowsum(P)
+            round_to_operand(config, p, scores)
+
+        v_tile = feed.v.acquire()
+        turns.take()
+        start_output(config, acc, p, v_tile)  # O += P V
+        key = int32(key + config.block_k)
+    turns.pass_on()
+    wait_for_products(scores, acc, p)
+    if key > 0:
+        feed.v.release()
+    _skip_keys(config, feed, turns, key, problem.key_end(config, task.first_query, config.block_q))
+
+    softmax.normalise(acc)  # O = O / l
+    store_rows(config, problem.out.matrix(task.batch, task.head), warp_query, acc)
+    problem.lse.store(softmax, task, warp_query)
+
+
+@device
+def _skip_keys(
+    config: HopperSpecialisation, feed: Feed, turns: Turns, start: int, end: int
+) -> None:
+    """Let pass the blocks that only the task's other warpgroups need."""
+    for _ in range(start, end, int32(config.block_k)):
+        feed.k.acquire()
+        turns.take()
+        turns.pass_on()
+        feed.k.release()
+        feed.v.acquire()
+        feed.v.release()

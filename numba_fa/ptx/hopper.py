@@ -1,0 +1,175 @@
+"""The instructions of hopper.cu (sm_90a), and what each one does."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..language.declarations import instruction
+from ..language.memory import Pointer
+from ..language.tensor_maps import TensorMap
+from ..language.threads import SimulationError, running
+from ..language.types import (
+    BarrierPointer,
+    HalfPointer,
+    Int32,
+    TensorMapAddress,
+)
+from .layouts import swizzle_128
+
+# ---- Barriers ----
+
+
+@dataclass
+class _MBarrier:
+    """A phase ends when all its arrivals have come, and all the bytes that they announced."""
+
+    arrivals: int
+    arrived: int = 0
+    bytes_due: int = 0
+    phase: int = 0
+    copies: list[Callable[[], int]] = field(default_factory=list)
+
+    def count(self, arrivals: int, size: int) -> None:
+        self.arrived += arrivals
+        self.bytes_due += size
+        if self.arrived == self.arrivals and self.bytes_due == 0:
+            self.arrived, self.phase = 0, self.phase + 1
+
+    def has_ended(self, parity: int) -> bool:
+        # Copies land only when someone looks, so that a missing wait shows.
+        while self.phase % 2 == parity and self.copies:
+            self.count(0, -self.copies.pop(0)())
+        return self.phase % 2 != parity
+
+    def __str__(self) -> str:
+        due = f", and {self.bytes_due} bytes are due" if self.bytes_due else ""
+        return f"phase {self.phase} has {self.arrived} of {self.arrivals} arrivals{due}"
+
+
+def _mbarrier(barrier: Pointer) -> _MBarrier:
+    state = running.thread.block.state.get(("mbarrier", barrier.address))
+    if state is None:
+        raise SimulationError(f"no mbarrier has been initialised at {barrier.address:#x}")
+    return state
+
+
+@instruction
+def mbarrier_init(barrier: BarrierPointer, arrivals: Int32) -> None:
+    """Make 8 bytes of shared memory a barrier that expects `arrivals` in each phase."""
+    barrier[0] = 0
+    running.thread.block.state["mbarrier", barrier.address] = _MBarrier(arrivals)
+
+
+@instruction
+def fence_mbarrier_init() -> None:
+    """Let the TMA use this thread's new mbarriers, once a barrier has followed."""
+
+
+@instruction
+def mbarrier_arrive(barrier: BarrierPointer) -> None:
+    """Count one arrival, without waiting. Who waits for the phase sees this thread's writes."""
+    _mbarrier(barrier).count(1, 0)
+
+
+@instruction
+def mbarrier_arrive_expect(barrier: BarrierPointer, size: Int32) -> None:
+    """Arrive, and make the phase wait also for copies of `size` bytes."""
+    _mbarrier(barrier).count(1, size)
+
+
+@instruction
+def mbarrier_try_wait(barrier: BarrierPointer, parity: Int32) -> Int32:
+    """Wait for the end of the phase of this parity. A GPU may give up first, and return 0.
+
+    A new barrier is in phase 0, so a wait for parity 1 returns at once.
+    """
+    state = _mbarrier(barrier)
+    running.thread.wait_until(
+        partial(state.has_ended, parity), lambda: f"the mbarrier at {barrier.address:#x} ({state})"
+    )
+    return 1
+
+
+@instruction
+def barrier_arrive(name: Int32, threads: Int32) -> None:
+    """Count this warp at named barrier 1 to 15, without waiting."""
+    running.thread.with_warp(_barrier, name)
+
+
+@instruction
+def barrier_sync(name: Int32, threads: Int32) -> None:
+    """Count this warp at a named barrier, and wait until it has counted `threads`."""
+    thread = running.thread
+    lap = thread.with_warp(_barrier, name) // threads
+    thread.wait_until(
+        lambda: thread.block.state["barrier", name] // threads > lap,
+        lambda: f"{threads} threads at named barrier {name}",
+    )
+
+
+def _barrier(names: Sequence[int]) -> list[int]:
+    """Counts a warp. Returns how many threads had ever been counted before it."""
+    state, key = running.thread.block.state, ("barrier", names[0])
+    state[key] = state.get(key, 0) + 32
+    return [state[key] - 32] * 32
+
+
+# ---- The tensor memory accelerator ----
+
+
+@instruction
+def tma_load(
+    target: HalfPointer,
+    source: TensorMapAddress,
+    column: Int32,
+    token: Int32,
+    head: Int32,
+    batch: Int32,
+    barrier: BarrierPointer,
+) -> None:
+    """Start copying the box with this corner to shared memory, swizzled.
+
+    Zeros stand for what is past the tensor's edges. `barrier` counts all the box's bytes.
+    """
+    if target.address % 128:
+        raise SimulationError(f"misaligned: the TMA needs a multiple of 128 bytes, not {target}")
+    box = _read_box(source, column, token, head, batch)
+    addresses = swizzle_128(target.address + 16 * np.arange(len(box)))
+    target.memory.write_chunks(addresses, np.full_like(box, 0xFF))  # the old tile is gone already
+
+    def land() -> int:
+        target.memory.write_chunks(addresses, box)
+        return box.nbytes
+
+    _mbarrier(barrier).copies.append(land)
+
+
+def _read_box(tensor: TensorMap, column: int, token: int, head: int, batch: int) -> Any:
+    """The box's chunks, row after row."""
+    row, chunk = np.indices((tensor.box_tokens, 8)).reshape(2, -1)
+    index: tuple[Any, ...] = batch, token + row, head, column + 8 * chunk
+    inside = np.ones(len(row), bool)
+    addresses = np.full(len(row), tensor.data.address)
+    for i, size, stride in zip(index, tensor.shape, (*tensor.strides, 2), strict=True):
+        inside &= (i >= 0) & (i < size)
+        addresses += i * stride
+    box = np.zeros((len(row), 16), np.uint8)
+    box[inside] = tensor.data.memory.read_chunks(addresses[inside])
+    return box
+
+
+# ---- Registers ----
+
+
+def _setmaxnreg(count: int) -> Callable[[], None]:
+    def setmaxnreg() -> None:
+        """The warpgroup hands registers back, or waits for more, until each thread has `count`."""
+
+    setmaxnreg.__name__ += f"_{count}"
+    return instruction(setmaxnreg)
+
+
+SETMAXNREG = {count: _setmaxnreg(count) for count in (24, 32, 112, 160, 240)}

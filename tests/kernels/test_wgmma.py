@@ -1,0 +1,98 @@
+"""What only the Hopper kernel has: persistent blocks, pipelines and warpgroups that take turns."""
+
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import numba_fa
+from numba_fa import KernelConfig
+from numba_fa.api import _attention
+from numba_fa.kernels.pipeline import Pipeline
+from numba_fa.kernels.turns import Turns
+from numba_fa.language.threads import SimulationError
+from numba_fa.simulator import _backend
+
+from ..support import assert_accurate, attend, bfloat16, random_qkv, small_config
+
+
+@pytest.fixture(autouse=True)
+def _two_multiprocessors(monkeypatch):
+    """So that a simulated block does several tasks."""
+    monkeypatch.setattr(
+        _backend, "SIMULATED_GPU", _backend.SIMULATED_GPU._replace(multiprocessors=2)
+    )
+    _attention._plan.cache_clear()
+    yield
+    _attention._plan.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("block_q", "block_k", "dim", "dim_v"),
+    [(128, 32, 16, 16), (192, 48, 24, 8), (256, 16, 16, 16), (256, 32, 208, 8), (192, 64, 136, 40)],
+)
+def test_many_tasks_per_block(backend, block_q, block_k, dim, dim_v):
+    @settings(max_examples=4 if backend == "simulator" else 25)
+    @given(st.sampled_from([True, "top_left", False]), st.integers(0, 99))
+    def check(causal, seed):
+        rng = random.Random(seed)
+        heads = 2 if backend == "simulator" else rng.randint(60, 200)
+        queries, keys = rng.randint(1, 2 * block_q + 40), rng.randint(1, 6 * block_k)
+        q, k, v = random_qkv(queries, keys, heads=heads, kv_heads=1, dim=dim, dim_v=dim_v)
+        config = KernelConfig("wgmma", block_q=block_q, block_k=block_k)
+        result = attend(backend, q, k, v, causal=causal, return_lse=True, config=config)
+        assert_accurate(result, q, k, v, causal=causal)
+
+    check()
+
+
+@pytest.mark.parametrize(("block_q", "block_k"), [(128, 208), (128, 80), (192, 112), (256, 80)])
+def test_tile_sizes(backend, block_q, block_k):
+    q, k, v = random_qkv(block_q + 3, block_k + 9, dim=32, dim_v=24, dtype=bfloat16)
+    config = KernelConfig("wgmma", block_q=block_q, block_k=block_k)
+    assert_accurate(attend(backend, q, k, v, return_lse=True, config=config), q, k, v)
+
+
+@pytest.mark.parametrize(("dim", "causal"), [(64, False), (64, True), (128, True), (256, True)])
+def test_a_block_does_several_tasks_with_default_tiles(backend, dim, causal):
+    heads, tokens = (140, 300) if backend == "cuda" else (3, 70)
+    q, k, v = random_qkv(tokens, tokens + 70, heads=heads, kv_heads=1, dim=dim)
+    out = attend(backend, q, k, v, causal=causal, config=KernelConfig("wgmma"))
+    assert_accurate(out, q, k, v, causal=causal)
+
+
+def simulate():
+    q, k, v = random_qkv(128, 200)
+    out = attend("simulator", q, k, v, config=small_config("wgmma"))
+    return abs(out - numba_fa.reference.attention(q, k, v)).max()
+
+
+def test_a_stage_that_is_never_released_is_a_deadlock(monkeypatch):
+    monkeypatch.setattr(Pipeline, "release", Pipeline._advance)
+    with pytest.raises(
+        SimulationError, match=r"threads 256 wait for the mbarrier .* 0 of 8 arrivals"
+    ):
+        simulate()
+
+
+def test_a_turn_that_is_never_passed_on_is_a_deadlock(monkeypatch):
+    monkeypatch.setattr(Turns, "begin", lambda self: None)
+    with pytest.raises(SimulationError, match="0-127 wait for 256 threads at named barrier 1"):
+        simulate()
+
+
+@pytest.mark.parametrize(
+    ("target", "replacement"),
+    [
+        ("pipeline.Pipeline.claim", Pipeline._tile),
+        ("wgmma_products.wgmma_wait", lambda: None),
+    ],
+)
+def test_a_missing_wait_shows(monkeypatch, target, replacement):
+    monkeypatch.setattr(f"numba_fa.kernels.{target}", replacement)
+    try:
+        error = simulate()
+    except SimulationError:
+        error = float("inf")
+    assert not error < 0.1

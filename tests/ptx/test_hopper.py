@@ -1,0 +1,162 @@
+"""Hopper's instructions, simulated and real, against what the PTX manual says of them."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pytest
+
+from numba_fa.language.arithmetic import unroll
+from numba_fa.language.memory import ptr, registers, reinterpret
+from numba_fa.language.tensor_maps import TensorMap, address_of
+from numba_fa.language.threads import shared_memory, sync_block, thread_index
+from numba_fa.language.types import ElementPointer, Int32, TensorMapArgument
+from numba_fa.ptx import hopper, wgmma
+
+from ..probes import Arrays, Probe, probe
+from ..support import bfloat16, run_kernel, skip_unless_gpu_runs
+from .test_ampere import pairs
+
+BOX = 64 * 64
+
+
+@pytest.fixture(autouse=True)
+def _needs_hopper(request):
+    if request.node.get_closest_marker("gpu"):
+        skip_unless_gpu_runs("wgmma")
+
+
+@dataclass(frozen=True)
+class Product:
+    from_shared: Any = None
+    from_registers: Any = None
+    tiles: int = 0
+    a_in_registers: bool = False
+    transposed: bool = False
+    element: Any = np.uint32
+    threads: int = 128
+    shared_bytes: int = 10 * BOX + 8
+
+
+class Boxes(NamedTuple):
+    source: TensorMapArgument
+    fragments: ElementPointer
+    target: ElementPointer
+    column: Int32
+    token: Int32
+
+
+def tma_kernel(config: Product, boxes: Boxes):
+    shared = shared_memory(np.uint16)
+    barrier = reinterpret(ptr(shared, 5 * BOX), np.uint64)
+    if thread_index() == 0:
+        hopper.mbarrier_init(barrier, 1)
+        hopper.fence_mbarrier_init()
+        hopper.mbarrier_arrive_expect(barrier, 2 * 24 * 64)
+        hopper.tma_load(shared, address_of(boxes.source), boxes.column, boxes.token, 1, 2, barrier)
+    sync_block()
+    while not hopper.mbarrier_try_wait(barrier, 0):
+        pass
+    for i in range(thread_index(), 24 * 32, 128):
+        boxes.target[i] = reinterpret(shared, np.uint32)[i]
+
+
+@pytest.mark.parametrize(("column", "token"), [(0, 3), (64, 20), (0, 30)])
+def test_tma_swizzles_and_fills_with_zeros(backend, column, token):
+    source = np.arange(1, 1 + 3 * 30 * 2 * 88, dtype=np.uint16).reshape(3, 30, 2, 88)
+    target = np.ones((24, 8, 8), np.uint16)
+    tensor = TensorMap(0, (3, 30, 2, 80), source.strides[:3], 24)
+    run_kernel(backend, tma_kernel, Product(), Boxes(tensor, 0, 1, column, token), [source, target])
+
+    padded = np.pad(source[2, :, 1, :80], [(0, 24), (0, 64)])
+    chunks = padded[token : token + 24, column : column + 64].reshape(24, 8, 8)
+    row, chunk = np.indices((24, 8))
+    np.testing.assert_array_equal(target, chunks[row, chunk ^ row % 8])
+
+
+def wgmma_kernel(config: Product, boxes: Boxes):
+    """Box 0 is a, and boxes 1 to 4 are b. Takes steps 1 and 2 of their product, of 0 to 3."""
+    thread, shared = thread_index(), shared_memory(np.uint16)
+    barrier = reinterpret(ptr(shared, 5 * BOX), np.uint64)
+    if thread == 0:
+        hopper.mbarrier_init(barrier, 1)
+        hopper.fence_mbarrier_init()
+        hopper.mbarrier_arrive_expect(barrier, 10 * BOX)
+        for i in range(5):
+            hopper.tma_load(
+                ptr(shared, i * BOX), address_of(boxes.source), 0, 64 * i, 0, 0, barrier
+            )
+    sync_block()
+    while not hopper.mbarrier_try_wait(barrier, 0):
+        pass
+
+    a, d = registers((2, 4), np.uint32(0)), registers((config.tiles, 4), np.float32(99))
+    for k in range(2):
+        for i in range(4):
+            a[k, i] = boxes.fragments[8 * thread + 4 * k + i]
+        wgmma.pin_words(ptr(a, k))
+    a_start, high = wgmma.shared_address(shared) >> 4, 64 | 1 << 30
+    b_start = a_start + BOX // 8 + (BOX // 8 << 16)
+    wgmma.wgmma_fence()
+    for k in unroll(range(1, 3)):
+        b = wgmma.join_words(b_start + k * (128 if config.transposed else 2), high)
+        if config.a_in_registers:
+            config.from_registers(ptr(d), ptr(a, k - 1), b, k > 1)
+        else:
+            config.from_shared(ptr(d), wgmma.join_words(a_start + 2 * k, high), b, k > 1)
+    wgmma.wgmma_commit()
+    wgmma.wgmma_wait()
+    for n in unroll(range(config.tiles)):
+        wgmma.pin_floats(ptr(d, n))
+        for i in range(4):
+            reinterpret(boxes.target, np.float32)[(thread * config.tiles + n) * 4 + i] = d[n, i]
+
+
+@pytest.mark.parametrize("form", ["ss", "rs", "rs transposed"])
+@pytest.mark.parametrize(("dtype", "width"), [(np.float16, 16), (bfloat16, 80), (np.float16, 256)])
+def test_wgmma(backend, form, dtype, width):
+    source = np.random.default_rng(0).integers(-99, 99, (320, 64)) / 8  # so no sum is rounded
+    a, transposed = source[:64, 16:48], form.endswith("transposed")
+    b = np.hstack(np.split(source[64:], 4))[16:48] if transposed else source[64:, 16:48].T
+    corners = [(i, k + j) for k in (0, 16) for j in (0, 8) for i in (0, 8)]
+    fragments = np.vstack([pairs(rows, corners) for rows in np.split(a, 4)]).astype(dtype)
+
+    key = np.dtype(dtype).name, width
+    from_registers = (wgmma.WGMMA_RS_TRANSPOSED if transposed else wgmma.WGMMA_RS)[key]
+    config = Product(wgmma.WGMMA_SS[key], from_registers, width // 8, form != "ss", transposed)
+    tensor = TensorMap(0, (1, 320, 1, 64), (16, 128, 16), 64)
+    target = np.zeros((128, width // 2), np.float32)
+    arrays = [source.astype(dtype), fragments, target]
+    run_kernel(backend, wgmma_kernel, config, Boxes(tensor, 1, 2, 0, 0), arrays)
+
+    corners = [(i, j) for j in range(0, width, 8) for i in (0, 8)]
+    expected = np.vstack([pairs(rows, corners) for rows in np.split(a @ b, 4)])
+    np.testing.assert_array_equal(target, expected)
+
+
+def relay_kernel(config: Probe, arrays: Arrays):
+    """Warp 0 hands three rows to warp 1 through one buffer, over an mbarrier and a named one."""
+    lane, shared = thread_index() % 32, shared_memory(np.uint32)
+    full = reinterpret(ptr(shared, 32), np.uint64)
+    if thread_index() == 0:
+        hopper.mbarrier_init(full, 32)
+    sync_block()
+    while not hopper.mbarrier_try_wait(full, 1):  # a new barrier lets this pass
+        pass
+    sync_block()
+    for lap in range(3):
+        if thread_index() < 32:
+            shared[lane] = arrays.source[32 * lap + lane]
+            hopper.mbarrier_arrive(full)
+            hopper.barrier_sync(5, 64)
+        else:
+            while not hopper.mbarrier_try_wait(full, lap % 2):
+                pass
+            arrays.target[32 * lap + lane] = shared[31 - lane]
+            hopper.barrier_arrive(5, 64)
+
+
+def test_mbarriers_and_named_barriers(backend):
+    rows = np.arange(96, dtype=np.uint32).reshape(3, 32)
+    result = probe(backend, relay_kernel, Probe(threads=64), rows, rows.shape)
+    np.testing.assert_array_equal(result, rows[:, ::-1])
