@@ -25,7 +25,9 @@ def specialise(
     kernel = config.kernel
     if kernel is None:
         with suppress(ValueError):  # it suits fewer GPUs and fewer tile sizes than the others
-            return specialise(replace(config, kernel="wgmma"), gpu, *problem)
+            hopper = specialise(replace(config, kernel="wgmma"), gpu, *problem)
+            if config.block_k or hopper.block_k >= 64:  # not if it only fits with tiny steps
+                return hopper
         kernel = "simple" if _why_not("mma", gpu, dtype) else "mma"
         return specialise(replace(config, kernel=kernel), gpu, *problem)
 
@@ -93,9 +95,10 @@ def _obstacle(config: Specialisation, gpu: Gpu) -> str | None:
             f"{config.shared_bytes:,} bytes of shared memory, and {gpu} has {gpu.shared_bytes:,} "
             "for a block; use a smaller block_q or block_k"
         )
-    if config.kernel != "simple" and config.registers_needed > config.registers_available:
-        return (
-            f"at least {config.registers_needed} registers per thread, and a thread has "
-            f"{config.registers_available}; use a smaller block_q or block_k"
-        )
+    for needed, available in config.register_demands:
+        if needed > available and config.kernel != "simple":  # which can afford to spill
+            return (
+                f"at least {needed} registers per thread, and a thread has {available}; "
+                "use a smaller block_q or block_k"
+            )
     return None

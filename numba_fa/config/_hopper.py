@@ -51,6 +51,15 @@ class HopperSpecialisation(Specialisation):
         return 4 * (self.key_tiles + self.pv_steps + self.out_tiles) + _SPARE_REGISTERS
 
     @cached_property
+    def register_demands(self) -> list[tuple[int, int]]:
+        # ptxas holds each single instruction to what a thread had before `setmaxnreg`.
+        widest_product = 4 * max(self.key_tiles, self.out_tiles) + _SPARE_REGISTERS
+        return [
+            (self.registers_needed, self.registers_available),
+            (widest_product, self.registers_at_start),
+        ]
+
+    @cached_property
     def q_in_registers(self) -> bool:
         """That spares shared memory's bandwidth, and frees Q's place for the next task's."""
         return self.registers_needed + 4 * self.qk_steps <= self.registers_available

@@ -76,13 +76,13 @@ class Specialisation:
         return self.block_k * v_row + max(q_and_k, out)
 
     @cached_property
-    def registers_available(self) -> int:
-        return min(255, 65536 // self.threads)
+    def registers_at_start(self) -> int:
+        return min(255, 65536 // self.threads // 8 * 8)
 
     @cached_property
-    def registers_needed(self) -> int:
-        """For the scores and the output alone."""
-        return 4 * self.m_tiles * (self.key_tiles + self.out_tiles)
+    def register_demands(self) -> list[tuple[int, int]]:
+        """Pairs of what a thread needs and what it has. Here, for the scores and output alone."""
+        return [(4 * self.m_tiles * (self.key_tiles + self.out_tiles), self.registers_at_start)]
 
     # ---- Numbers ----
 

@@ -67,7 +67,9 @@ class Feed(NamedTuple):
         self.k.release()
         if key > 0:
             self.v.release()
-        if not self.config.q_in_registers and int32(key + self.config.block_k) >= key_end:
+        # Not straight after `ldmatrix`, which the TMA could overtake. A product has used it by now.
+        is_last = int32(key + self.config.block_k) >= key_end
+        if key == 0 if self.config.q_in_registers else is_last:
             self.q.release()
 
     def _task_slot(self) -> Pointer:

@@ -71,10 +71,10 @@ def _attend(
         row_sum=registers((1, 2), ZERO),
         correction=registers((1, 2), ONE),
     )
-    if config.q_in_registers:
-        load_queries(config, q, q_tile)
-    if config.q_in_registers or key_end <= 0:
+    if key_end <= 0:
         feed.q.release()
+    elif config.q_in_registers:
+        load_queries(config, q, q_tile)
 
     # A turn covers P V of one step and Q K^T of the next.
     key = int32(0)

@@ -60,6 +60,13 @@ def test_refuses_what_does_not_suit_the_problem(config, gpu, dtype, message):
         specialise(config, GPUS[gpu], dtype, 256, 256, False)
 
 
+def test_refuses_a_product_too_wide_for_the_registers_at_the_start():
+    problem = GPUS["sm_90"], "float16", 64, 208, False
+    with pytest.raises(ValueError, match="a thread has 128"):
+        specialise(KernelConfig("wgmma", block_q=192), *problem)
+    assert specialise(KernelConfig(block_q=192), *problem).kernel == "mma"
+
+
 @pytest.mark.parametrize("gpu", GPUS.values(), ids=list(GPUS))
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
 def test_defaults_fit_every_gpu(gpu, dtype):
