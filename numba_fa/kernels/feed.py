@@ -70,7 +70,11 @@ class Feed(NamedTuple):
         # Not straight after `ldmatrix`, which the TMA could overtake. A product has used it by now.
         is_last = int32(key + self.config.block_k) >= key_end
         if key == 0 if self.config.q_in_registers else is_last:
-            self.q.release()
+            self.release_task()
+
+    def release_task(self) -> None:
+        """Every lane has read the task. Unless each says so itself, racecheck reports a race."""
+        self.q.release_by_thread()
 
     def _task_slot(self) -> Pointer:
         return ptr(self.tasks, 4 * self.q.stage())
@@ -87,7 +91,7 @@ def open_feed(config: HopperSpecialisation, positions: Registers) -> Feed:
     k = Pipeline(q.end(), config.stages, k_values, q.barriers_end(), ptr(positions, 1))
     v = Pipeline(k.end(), config.stages, v_values, k.barriers_end(), ptr(positions, 2))
     if thread_index() == 0:
-        q.initialise(config.warps)
+        q.initialise(32 * config.warps)
         k.initialise(config.warps)
         v.initialise(config.warps)
         fence_mbarrier_init()

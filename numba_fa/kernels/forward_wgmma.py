@@ -72,7 +72,7 @@ def _attend(
         correction=registers((1, 2), ONE),
     )
     if key_end <= 0:
-        feed.q.release()
+        feed.release_task()
     elif config.q_in_registers:
         load_queries(config, q, q_tile)
 

@@ -29,10 +29,11 @@ class Pipeline(NamedTuple):
     def barriers_end(self) -> Pointer:
         return ptr(self.barriers, 2 * self.stages)
 
-    def initialise(self, consumer_warps: int) -> None:
+    def initialise(self, consumers: int) -> None:
+        """`consumers` counts those that release a stage: warps, or threads."""
         for stage in range(self.stages):
             mbarrier_init(ptr(self.barriers, stage), 1)
-            mbarrier_init(ptr(self.barriers, self.stages + stage), consumer_warps)
+            mbarrier_init(ptr(self.barriers, self.stages + stage), consumers)
 
     def stage(self) -> int:
         return 0 if self.stages == 1 else int(self.position[0])
@@ -63,6 +64,11 @@ class Pipeline(NamedTuple):
         sync_warp()  # one lane speaks for all
         if thread_index() % 32 == 0:
             mbarrier_arrive(self._empty())
+        self._advance()
+
+    def release_by_thread(self) -> None:
+        """This thread has finished with the stage that it acquired."""
+        mbarrier_arrive(self._empty())
         self._advance()
 
     def _tile(self) -> Pointer:

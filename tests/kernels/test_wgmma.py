@@ -10,6 +10,7 @@ import numba_fa
 from numba_fa import KernelConfig
 from numba_fa.api import _attention
 from numba_fa.kernels import wgmma_products
+from numba_fa.kernels.feed import Feed
 from numba_fa.kernels.pipeline import Pipeline
 from numba_fa.kernels.turns import Turns
 from numba_fa.language.threads import SimulationError, thread_index
@@ -71,16 +72,16 @@ def simulate():
 
 def test_q_is_released_only_after_a_product_has_used_it(monkeypatch):
     """The simulator's `ldmatrix` is instant, so a wrong result would not show this."""
-    events, release, wait = [], Pipeline.release, wgmma_products.wgmma_wait
+    events, release, wait = [], Feed.release_task, wgmma_products.wgmma_wait
 
     def note(event):
         if thread_index() == 0:
             events.append(event)
 
     monkeypatch.setattr(wgmma_products, "wgmma_wait", lambda: (wait(), note("wait")))
-    monkeypatch.setattr(Pipeline, "release", lambda x: (note(x.data.address), release(x)))
+    monkeypatch.setattr(Feed, "release_task", lambda x: (note("release"), release(x)))
     assert simulate() < 0.01
-    assert events.index("wait") < events.index(0)  # Q is first in shared memory
+    assert events.index("wait") < events.index("release")
 
 
 def test_a_stage_that_is_never_released_is_a_deadlock(monkeypatch):
