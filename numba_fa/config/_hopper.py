@@ -27,6 +27,11 @@ class HopperSpecialisation(Specialisation):
         return self.warps // 4
 
     @cached_property
+    def takes_turns(self) -> bool:
+        """Four warpgroups fall out of step by themselves, and a fixed order only holds them up."""
+        return self.groups < 4
+
+    @cached_property
     def threads(self) -> int:
         return 128 * (self.groups + 1)
 

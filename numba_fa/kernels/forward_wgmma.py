@@ -85,10 +85,11 @@ def _attend(
         wait_for_products(scores, acc, p)
         feed.release_step(key, key_end)
 
-        is_ordinary = (key > 0) & (not problem.alters_scores(config, group_query, key))
-        if not (is_ordinary and softmax.try_weights(scores, p)):  # the short cut for all this:
-            problem.scale.apply_sign(scores)
-            problem.mask.apply(config, scores, warp_query, key)
+        problem.scale.apply_sign(scores)
+        problem.mask.apply(config, scores, warp_query, key)
+        if key == 0:
+            softmax.guess_max(scores)
+        if not softmax.try_weights(scores, p):  # the short cut for all this:
             if softmax.update_max(scores) and key > 0:  # m = max(m, rowmax(S))
                 softmax.rescale(acc)  # O = exp(old m - m) O
             softmax.exponentiate(scores)  # P = exp(S - m), l += rowsum(P)

@@ -22,16 +22,12 @@ class Mask(NamedTuple):
             return min(int32(query + self.diagonal + 1), self.keys)
         return self.keys
 
-    def hides_any(self, config: Specialisation, first_query: int, first_key: int) -> bool:
-        """Of the block of keys from `first_key`, from any of the queries from `first_query`."""
-        return int32(first_key + config.block_k) > self.end(config, first_query)
-
     def apply(
         self, config: Specialisation, scores: Registers, first_query: int, first_key: int
     ) -> None:
         """Set hidden scores to -inf. The last two arguments locate the corner of the scores."""
-        if not self.hides_any(config, first_query, first_key):
-            return  # most blocks
+        if int32(first_key + config.block_k) <= self.end(config, first_query):
+            return  # nothing is hidden, as in most blocks
         for m in range(scores.shape[0]):
             for r in range(2):
                 # Measuring from the lane's first column leaves comparisons with constants.

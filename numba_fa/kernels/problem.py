@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..config import Specialisation
-from ..language.arithmetic import ONE, int32
+from ..language.arithmetic import int32
 from ..language.declarations import struct
 from ..language.memory import Pointer, ptr
 from ..language.threads import thread_index
@@ -79,10 +79,6 @@ class Problem(NamedTuple):
             self.v.matrix(task.batch, task.kv_head),
             self.out.matrix(task.batch, task.head),
         )
-
-    def alters_scores(self, config: Specialisation, first_query: int, first_key: int) -> bool:
-        """Whether a block of scores needs anything between its product and its softmax."""
-        return (self.scale.sign != ONE) | self.mask.hides_any(config, first_query, first_key)
 
     def key_end(self, config: Specialisation, first_query: int, queries: int) -> int:
         """One past the last key that any of these queries sees. Some may not exist."""

@@ -35,7 +35,8 @@ class Rota(NamedTuple):
         if round % 2 == 0 and round == self.rounds - 1:
             pair, is_second = round // 2 * self.blocks + block // 2, block % 2
         else:
-            pair, is_second = self._dealt(block, round // 2), round % 2
+            # Half the blocks take the short task first, which evens out the demand on memory.
+            pair, is_second = self._dealt(block, round // 2), (round + block) % 2
         section_tasks = int32(schedule.section_heads * schedule.tasks_per_head)
         section, place = divide(pair, (section_tasks + 1) // 2)
         first = section * section_tasks

@@ -73,6 +73,13 @@ class OnlineSoftmax(NamedTuple):
                     right += scores[m, n, r, 1]
                 self.row_sum[m, r] += left + right
 
+    def guess_max(self, scores: Registers) -> None:
+        """A first m for `try_weights` to bet on: the largest of each row's first 16 scores."""
+        for r in range(2):
+            left = max(scores[0, 0, r, 0], scores[0, 0, r, 1])
+            right = max(scores[0, 1, r, 0], scores[0, 1, r, 1])
+            self.row_max[0, r] = max_across_lanes(max(left, right))
+
     def try_weights(self, scores: Registers, weights: Registers) -> bool:
         """A short cut for 16 rows: `exponentiate` into a left operand, without finding rowmax(S).
 

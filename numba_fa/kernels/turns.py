@@ -25,11 +25,13 @@ class Turns(NamedTuple):
             self.pass_on()
 
     def take(self) -> None:
-        barrier_sync(1 + self.group, _TWO_WARPGROUPS)
+        if self.config.takes_turns:
+            barrier_sync(1 + self.group, _TWO_WARPGROUPS)
 
     def pass_on(self) -> None:
         following = 0 if self.group == self.config.groups - 1 else self.group + 1
-        barrier_arrive(1 + following, _TWO_WARPGROUPS)
+        if self.config.takes_turns:
+            barrier_arrive(1 + following, _TWO_WARPGROUPS)
 
     def end(self) -> None:
         """Leave no barrier half complete."""
