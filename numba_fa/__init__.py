@@ -6,8 +6,8 @@ The names in `__all__` are the public interface. Every other module is private, 
 from . import reference
 from .api._attention import attention
 from .api._numba_kernel import NumbaKernel, numba_kernel
-from .config import KernelConfig
+from .config import LADDER, KernelConfig
 
 __version__ = "0.1.0"
 
-__all__ = ["KernelConfig", "NumbaKernel", "attention", "numba_kernel", "reference"]
+__all__ = ["LADDER", "KernelConfig", "NumbaKernel", "attention", "numba_kernel", "reference"]

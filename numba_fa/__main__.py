@@ -15,9 +15,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, module in {"demo": demo, "info": info}.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run)
+        if hasattr(module, "add_options"):
+            module.add_options(command)
+    options = vars(parser.parse_args(argv))
     try:
-        return int(parser.parse_args(argv).run())
-    except RuntimeError as error:  # a missing or broken GPU library, which the message explains
+        return int(options.pop("run")(**options))
+    except (RuntimeError, ValueError, OSError) as error:  # each message says what to do
         print(f"numba-fa: {error}", file=sys.stderr)
         return 1
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ._gpu import Gpu
 from ._hopper import HopperSpecialisation
-from ._kernel_config import KernelConfig
+from ._kernel_config import KernelConfig, switches_of
 from ._specialisation import ITEM_BYTES, Specialisation, round_up
 
 
@@ -22,7 +22,7 @@ def specialise(
 ) -> Specialisation:
     """The first of the preferred kernels and tilings that agrees with `config` and fits the GPU."""
     problem = dtype, head_dim, head_dim_v, causal
-    kernel = config.kernel
+    kernel = config.kernel or ("mma" if switches_of(config) else None)
     if kernel is None:
         with suppress(ValueError):  # it suits fewer GPUs and fewer tile sizes than the others
             hopper = specialise(replace(config, kernel="wgmma"), gpu, *problem)
@@ -33,15 +33,20 @@ def specialise(
 
     if reason := _why_not(kernel, gpu, dtype):
         other = "simple" if _why_not("mma", gpu, dtype) else "mma"
-        raise ValueError(f'config: kernel "{kernel}" {reason}; use kernel="{other}"')
+        advice = " and no switch" if switches_of(config) else ""
+        raise ValueError(f'config: kernel "{kernel}" {reason}; use kernel="{other}"{advice}')
     if kernel != "simple":  # it moves whole chunks of 8 values
         head_dim, head_dim_v = round_up(head_dim, 8), round_up(head_dim_v, 8)
 
     kind = HopperSpecialisation if kernel == "wgmma" else Specialisation
+    # Only 16-bit results leave room for the softmax's short cuts.
+    switches = {"optimized_softmax": kernel != "simple"} | switches_of(config)
     for tiles in _preferred_tiles(kernel, max(head_dim, head_dim_v), causal):
-        candidate = kind(kernel, *_overridden(tiles, config), dtype, head_dim, head_dim_v, causal)
+        sizes = _overridden(tiles, config)
+        candidate = kind(kernel, *sizes, dtype, head_dim, head_dim_v, causal, **switches)
         obstacle = _obstacle(candidate, gpu)
         if obstacle is None:
+            _check_load_tiles(candidate)
             return candidate
     raise ValueError(
         f"config: block_q={candidate.block_q}, block_k={candidate.block_k} and "
@@ -87,6 +92,18 @@ def _overridden(tiles: Tiles, config: KernelConfig) -> Tiles:
         counts = [n for n in range(1, 17) if block_q % (16 * n) == 0]
         warps = min(counts, key=lambda n: (max(block_q // n, warp_rows), abs(n - tiles.warps)))
     return Tiles(block_q, config.block_k or tiles.block_k, warps)
+
+
+def _check_load_tiles(config: Specialisation) -> None:
+    if config.kernel != "mma":
+        return
+    for name, most in config.most_load_tiles.items():
+        if config.load_tiles(name) > most:
+            raise ValueError(
+                f"config: {name} is {config.load_tiles(name)}, but with block_k={config.block_k} "
+                f"at head_dim {config.head_dim} (V: {config.head_dim_v}) the operand has {most}; "
+                f'use 1 to {most}, or "all"'
+            )
 
 
 def _obstacle(config: Specialisation, gpu: Gpu) -> str | None:

@@ -35,15 +35,6 @@ class HopperSpecialisation(Specialisation):
     def threads(self) -> int:
         return 128 * (self.groups + 1)
 
-    @cached_property
-    def qk_steps(self) -> int:
-        """`wgmma` instructions in Q K^T. Each sums over 16 columns."""
-        return round_up(self.head_dim, 16) // 16
-
-    @cached_property
-    def pv_steps(self) -> int:
-        return self.block_k // 16
-
     # ---- Registers ----
 
     @cached_property

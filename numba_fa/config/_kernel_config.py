@@ -1,11 +1,29 @@
-"""The user's choice of kernel and tile sizes."""
+"""The user's choice of kernel, tile sizes and optimisations."""
 
 import numbers
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any, Literal
+
+import numpy as np
 
 KERNELS = ("simple", "mma", "wgmma")
 
-_LARGEST = {"block_q": 512, "block_k": 256, "warps": 16}
+TILE_SIZES = ("block_q", "block_k", "warps")
+LOAD_TILES = ("q_load_tiles", "k_load_tiles", "v_load_tiles")
+FLAGS = (
+    "async_copy",
+    "eager_load_blocks",
+    "swizzled",
+    "double_buffer_loads",
+    "optimized_softmax",
+    "descending_keys",
+    "staged_output",
+)
+SWITCHES = (*FLAGS, *LOAD_TILES)
+
+LoadTiles = int | Literal["all"]
+
+_LARGEST = dict(zip((*TILE_SIZES, *LOAD_TILES), (512, 256, 16, 16, 256, 256), strict=True))
 
 
 @dataclass(frozen=True)
@@ -22,6 +40,19 @@ class KernelConfig:
             "wgmma" exactly 16.
         block_k: Keys per step of the main loop: a multiple of 16, or of 8 for "simple".
         warps: Warps that compute: 8, 12 or 16 in "wgmma", where four more load.
+
+    The rest are switches of "mma" alone, and setting one selects that kernel:
+        async_copy: Fill shared memory with `cp.async`, not with loads and stores.
+        eager_load_blocks: Fetch V during Q K^T, and the next K during P V.
+        swizzled: Permute the chunks of each row in shared memory, so that banks do not conflict.
+        q_load_tiles, k_load_tiles, v_load_tiles: How many 16x16 tiles of the operand go from shared
+            memory to registers at a time, or "all". Q's count is for each 16 rows, and "all" of it
+            is loaded once and kept.
+        double_buffer_loads: Do those loads one batch ahead of the products.
+        optimized_softmax: Fold the scale into exp2's one multiply-add, and rescale the output
+            only when a row's maximum has grown by much: never on the first block.
+        descending_keys: Walk over the blocks of keys from the last to the first.
+        staged_output: Write the result through shared memory, in stores of 16 bytes.
     """
 
     kernel: str | None = None
@@ -29,24 +60,47 @@ class KernelConfig:
     block_q: int | None = None
     block_k: int | None = None
     warps: int | None = None
+    async_copy: bool | None = None
+    eager_load_blocks: bool | None = None
+    swizzled: bool | None = None
+    q_load_tiles: LoadTiles | None = None
+    k_load_tiles: LoadTiles | None = None
+    v_load_tiles: LoadTiles | None = None
+    double_buffer_loads: bool | None = None
+    optimized_softmax: bool | None = None
+    descending_keys: bool | None = None
+    staged_output: bool | None = None
 
     def __post_init__(self) -> None:
         if self.kernel is not None and not (
             isinstance(self.kernel, str) and self.kernel in KERNELS
         ):
             raise ValueError(f"kernel is {self.kernel!r}; use one of {KERNELS}, or None")
-        for name, largest in _LARGEST.items():
-            value = getattr(self, name)
-            if value is None:
-                continue
-            if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-                raise TypeError(f"{name} is {value!r}; use an integer, or None")
-            if not 1 <= int(value) <= largest:
-                raise ValueError(f"{name} is {value}; use 1 to {largest}")
-            object.__setattr__(self, name, int(value))  # a NumPy integer is no constant to Numba
+        for name in (*TILE_SIZES, *SWITCHES):
+            if (value := getattr(self, name)) is not None:
+                # As Python's own types: a NumPy scalar is no constant to Numba.
+                object.__setattr__(self, name, (_flag if name in FLAGS else _count)(name, value))
+        self._check_switches()
         self._check_divisibility()
         if self.kernel == "wgmma":
             self._check_warpgroups()
+
+    def __repr__(self) -> str:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        given = (f"{name}={value!r}" for name, value in values.items() if value is not None)
+        return f"KernelConfig({', '.join(given)})"
+
+    def _check_switches(self) -> None:
+        if self.kernel not in (None, "mma") and (given := switches_of(self)):
+            raise ValueError(
+                f'kernel is "{self.kernel}", but only "mma" has the switch {next(iter(given))}; '
+                'leave it out, or use kernel="mma"'
+            )
+        if self.double_buffer_loads and all(getattr(self, name) == "all" for name in LOAD_TILES):
+            raise ValueError(
+                'double_buffer_loads is True, but every operand is loaded "all" at once, so there '
+                f"is no next batch to load; give one of {', '.join(LOAD_TILES)} a number"
+            )
 
     def _check_warpgroups(self) -> None:
         rows = {self.block_q, self.warps and 16 * self.warps} - {None}
@@ -65,9 +119,31 @@ class KernelConfig:
                 f"block_q is {self.block_q}, but {warps} takes whole tiles of 16 queries; "
                 f"use a multiple of {rows}"
             )
-        keys = 16 if self.kernel in ("mma", "wgmma") else 8
+        keys = 16 if self.kernel in ("mma", "wgmma") or switches_of(self) else 8
         if self.block_k is not None and self.block_k % keys:
             raise ValueError(
                 f"block_k is {self.block_k}, but the kernel takes whole tiles of {keys} keys; "
                 f"use a multiple of {keys}"
             )
+
+
+def switches_of(config: KernelConfig) -> dict[str, Any]:
+    """Those that are set."""
+    return {name: value for name in SWITCHES if (value := getattr(config, name)) is not None}
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} is {value!r}; use True, False or None")
+    return bool(value)
+
+
+def _count(name: str, value: Any) -> LoadTiles:
+    if name in LOAD_TILES and isinstance(value, str) and value == "all":
+        return "all"
+    other = ', or "all"' if name in LOAD_TILES else ""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} is {value!r}; use an integer{other}, or None")
+    if not 1 <= int(value) <= _LARGEST[name]:
+        raise ValueError(f"{name} is {value}; use 1 to {_LARGEST[name]}{other}")
+    return int(value)

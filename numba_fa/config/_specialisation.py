@@ -1,7 +1,7 @@
 """Everything that a compiled attention kernel knows at compile time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from ..language import arithmetic
 from ..ptx import ampere
-from ._kernel_config import KernelConfig
+from ._kernel_config import SWITCHES, TILE_SIZES, KernelConfig, LoadTiles
 
 ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
@@ -33,9 +33,21 @@ class Specialisation:
     head_dim: int  # of Q and K
     head_dim_v: int
     causal: bool
+    # The switches of "mma", at their fastest. The other kernels share a few, at fixed values.
+    async_copy: bool = True
+    eager_load_blocks: bool = True
+    swizzled: bool = True
+    q_load_tiles: LoadTiles = 1
+    k_load_tiles: LoadTiles = 1
+    v_load_tiles: LoadTiles = 1
+    double_buffer_loads: bool = False
+    optimized_softmax: bool = True
+    descending_keys: bool = False
+    staged_output: bool = True
 
     def as_kernel_config(self) -> KernelConfig:
-        return KernelConfig(**{f.name: getattr(self, f.name) for f in fields(KernelConfig)})
+        names = *TILE_SIZES, *(SWITCHES if self.kernel == "mma" else ())
+        return KernelConfig(self.kernel, **{name: getattr(self, name) for name in names})
 
     # ---- Geometry ----
 
@@ -63,6 +75,15 @@ class Specialisation:
         return round_up(self.head_dim_v, 8 if self.kernel == "simple" else 16) // 8
 
     @cached_property
+    def qk_steps(self) -> int:
+        """Tensor cores sum over 16 columns at a time. Q K^T takes so many steps."""
+        return round_up(self.head_dim, 16) // 16
+
+    @cached_property
+    def pv_steps(self) -> int:
+        return self.block_k // 16
+
+    @cached_property
     def row_pitch(self) -> int:
         """Values in a row of a plain tile. 16 spare bytes start each row in another bank."""
         return round_up(max(self.head_dim, self.head_dim_v), 8) + 16 // self.real(0).itemsize
@@ -72,7 +93,8 @@ class Specialisation:
         if self.kernel == "simple":
             return int((self.block_q + self.block_k) * self.row_pitch * self.real(0).itemsize)
         qk_row, v_row = 2 * round_up(self.head_dim, 32), 2 * round_up(self.head_dim_v, 32)
-        q_and_k, out = (self.block_q + self.block_k) * qk_row, self.block_q * v_row
+        q_and_k = (self.block_q + self.block_k) * qk_row
+        out = self.block_q * v_row if self.staged_output else 0
         return self.block_k * v_row + max(q_and_k, out)
 
     @cached_property
@@ -83,6 +105,52 @@ class Specialisation:
     def register_demands(self) -> list[tuple[int, int]]:
         """Pairs of what a thread needs and what it has. Here, for the scores and output alone."""
         return [(4 * self.m_tiles * (self.key_tiles + self.out_tiles), self.registers_at_start)]
+
+    # ---- Operands of `mma`, in 16x16 blocks: how many are loaded at a time, and held ----
+
+    @cached_property
+    def most_load_tiles(self) -> dict[str, int]:
+        """What "all" stands for."""
+        return {
+            "q_load_tiles": self.qk_steps,
+            "k_load_tiles": self.qk_steps * self.pv_steps,
+            "v_load_tiles": self.pv_steps * self.out_tiles // 2,
+        }
+
+    def load_tiles(self, name: str) -> int:
+        return self.most_load_tiles[name] if getattr(self, name) == "all" else getattr(self, name)
+
+    def _held_tiles(self, name: str) -> int:
+        batches = 2 if self.double_buffer_loads else 1
+        return min(batches * self.load_tiles(name), self.most_load_tiles[name])
+
+    @cached_property
+    def keeps_q(self) -> bool:
+        return self.q_load_tiles == "all"
+
+    @cached_property
+    def q_batch(self) -> int:
+        return self.m_tiles * self.load_tiles("q_load_tiles")
+
+    @cached_property
+    def k_batch(self) -> int:
+        return self.load_tiles("k_load_tiles")
+
+    @cached_property
+    def v_batch(self) -> int:
+        return self.load_tiles("v_load_tiles")
+
+    @cached_property
+    def q_slots(self) -> int:
+        return self.m_tiles * self._held_tiles("q_load_tiles")
+
+    @cached_property
+    def k_slots(self) -> int:
+        return self._held_tiles("k_load_tiles")
+
+    @cached_property
+    def v_slots(self) -> int:
+        return self._held_tiles("v_load_tiles")
 
     # ---- Numbers ----
 
@@ -100,11 +168,6 @@ class Specialisation:
     def total(self) -> Any:
         """The type of sums over all keys: wider than the inputs, or a long sum would lose bits."""
         return np.float32 if ITEM_BYTES[self.dtype] == 2 else np.float64
-
-    @cached_property
-    def optimized_softmax(self) -> bool:
-        """Whether the softmax takes the short cuts that only 16-bit results leave room for."""
-        return self.kernel != "simple"
 
     @cached_property
     def from_element(self) -> Any:

@@ -1,20 +1,22 @@
 """FlashAttention's forward pass on tensor cores, for sm_80 and later.
 
 The algorithm is that of `forward_simple`. Here the products are `mma` instructions, and copies run
-in the background: V arrives while S is computed, and the next K while P V is.
+in the background: V arrives while S is computed, and the next K while P V is. Each optimisation
+can be switched off in the config. Those switches live in the vocabulary, not in this loop.
 """
 
 import numpy as np
 
 from ..config import Specialisation
-from ..language.arithmetic import MINUS_INFINITY, ONE, ZERO, int32
+from ..language.arithmetic import MINUS_INFINITY, ONE, ZERO
 from ..language.memory import registers
-from ..language.threads import block_index, shared_memory, sync_block, thread_index
-from ..ptx.ampere import cp_async_wait
-from .mma_products import add_product, add_product_transposed
+from ..language.threads import block_index, shared_memory, thread_index
+from .key_walk import KeyWalk
+from .mma_products import add_product, add_product_transposed, query_operand
 from .problem import Problem
 from .shared_tiles import shared_tile
 from .softmax import OnlineSoftmax
+from .staged_store import store_output
 
 
 def attention_forward(config: Specialisation, problem: Problem) -> None:
@@ -28,6 +30,8 @@ def attention_forward(config: Specialisation, problem: Problem) -> None:
     k_tile = shared_tile(config, v_tile.end(), config.block_k, config.head_dim)
     q_tile = shared_tile(config, k_tile.end(), config.block_q, config.head_dim)
     out_tile = shared_tile(config, v_tile.end(), config.block_q, config.head_dim_v)  # over K and Q
+    walk = KeyWalk(config, k, v, k_tile, v_tile, key_end)
+    queries = query_operand(q_tile, warp_row, registers((config.q_slots, 2, 2), np.uint32(0)))
     acc = registers((config.m_tiles, config.out_tiles, 2, 2), ZERO)
     softmax = OnlineSoftmax(
         config,
@@ -39,19 +43,13 @@ def attention_forward(config: Specialisation, problem: Problem) -> None:
 
     if key_end > 0:  # start no copy that nothing will wait for
         q_tile.start_load(q, task.first_query)
-        k_tile.start_load(k, 0)
-    for key in range(int32(0), key_end, int32(config.block_k)):
-        cp_async_wait()
-        sync_block()  # K has arrived, and every warp has finished with the old V
-        v_tile.start_load(v, key)
-
+        walk.begin()
+        queries.load_if_kept()
+    for key in walk.keys():
+        walk.wait_for_k(key)
         scores = registers((config.m_tiles, config.key_tiles, 2, 2), ZERO)
-        add_product_transposed(config, scores, q_tile, warp_row, k_tile)  # S = Q K^T
-
-        cp_async_wait()
-        sync_block()  # V has arrived, and every warp has finished with Q and K
-        if int32(key + config.block_k) < key_end:
-            k_tile.start_load(k, key + config.block_k)
+        add_product_transposed(config, scores, queries, k_tile)  # S = Q K^T
+        walk.wait_for_v(key)
 
         problem.scale.apply_sign(scores)
         problem.mask.apply(config, scores, warp_query, key)
@@ -61,6 +59,5 @@ def attention_forward(config: Specialisation, problem: Problem) -> None:
         add_product(config, acc, scores, v_tile)  # O += P V
 
     softmax.normalise(acc)  # O = O / l
-    out_tile.write_fragments(warp_row, acc)
-    out_tile.store_warp_rows(warp_row, out, warp_query)
+    store_output(config, out, warp_query, acc, out_tile, warp_row)
     problem.lse.store(softmax, task, warp_query)

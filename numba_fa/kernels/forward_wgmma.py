@@ -90,7 +90,7 @@ def _attend(
         if key == 0:
             softmax.guess_max(scores)
         if not softmax.try_weights(scores, p):  # the short cut for all this:
-            if softmax.update_max(scores) and key > 0:  # m = max(m, rowmax(S))
+            if softmax.update_max(scores):  # m = max(m, rowmax(S))
                 softmax.rescale(acc)  # O = exp(old m - m) O
             softmax.exponentiate(scores)  # P = exp(S - m), l += rowsum(P)
             round_to_operand(config, p, scores)

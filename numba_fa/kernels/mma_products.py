@@ -1,8 +1,4 @@
-"""A warp's matrix products, built from `ldmatrix` and `mma`.
-
-Both walk over 16x16 blocks. One `ldmatrix` brings a block into registers. There it is either one
-left operand of `mma` or two right operands.
-"""
+"""A warp's matrix products, built from `mma`. Both walk over the 16x16 blocks of `operands`."""
 
 import numpy as np
 
@@ -12,50 +8,48 @@ from ..language.declarations import device
 from ..language.memory import ptr, registers
 from ..language.threads import thread_index
 from ..language.types import Registers
-from ..ptx.ampere import ldmatrix, ldmatrix_transposed
+from .operands import Operand
 from .shared_tiles import SharedTile
 
 
 @device
-def add_product_transposed(
-    config: Specialisation, c: Registers, a: SharedTile, first_row: int, b: SharedTile
-) -> None:
-    """c += a[first_row:] @ b.T, for fragments c."""
-    lane = thread_index() % 32
-    a_row, a_chunk = first_row + lane % 16, lane // 16
-    b_row, b_chunk = lane % 8 + lane // 16 * 8, lane // 8 % 2
-    a_blocks = registers((config.m_tiles, 4), np.uint32(0))
-    b_block = registers((2, 2), np.uint32(0))
-    for k in unroll(range(0, a.chunks, 2)):
-        for m in range(c.shape[0]):
-            ldmatrix(ptr(a_blocks, m), a.at(16 * m, k, a_row, a_chunk))
-        for n in range(0, c.shape[1], 2):
-            ldmatrix(ptr(b_block), b.at(8 * n, k, b_row, b_chunk))
-            _add_block_products(config, c, n, a_blocks, b_block)
+def query_operand(tile: SharedTile, first_row: int, slots: Registers) -> Operand:
+    """The warp's rows of Q, as the left operand of every product with K."""
+    config, lane = tile.config, thread_index() % 32
+    shape = config.q_batch, config.qk_steps, config.m_tiles
+    return Operand(tile, slots, *shape, False, config.keeps_q, first_row + lane % 16, lane // 16)
 
 
 @device
-def add_product(config: Specialisation, c: Registers, a: Registers, b: SharedTile) -> None:
-    """c += a @ b, for fragments c and a."""
-    lane = thread_index() % 32
-    a_blocks = registers((config.m_tiles, 4), np.uint32(0))
-    b_block = registers((2, 2), np.uint32(0))
-    for k in unroll(range(0, a.shape[1], 2)):
-        # Two neighbouring tiles of a, once rounded, are laid out as mma's left operand.
+def add_product_transposed(config: Specialisation, c: Registers, a: Operand, k: SharedTile) -> None:
+    """c += a @ k.T, for fragments c."""
+    lane, slots = thread_index() % 32, registers((config.k_slots, 2, 2), np.uint32(0))
+    shape = config.k_batch, config.qk_steps, config.pv_steps
+    b = Operand(k, slots, *shape, False, False, lane % 8 + lane // 16 * 8, lane // 8 % 2)
+    for step in unroll(range(b.steps)):
+        a.prepare(step, 0)
+        for n in unroll(range(b.across)):
+            b.prepare(step, n)
+            for m in range(c.shape[0]):
+                config.mma(ptr(c, m, 2 * n), a.block(step, m), b.half(step, n, 0))
+                config.mma(ptr(c, m, 2 * n + 1), a.block(step, m), b.half(step, n, 1))
+
+
+@device
+def add_product(config: Specialisation, c: Registers, p: Registers, v: SharedTile) -> None:
+    """c += p @ v, for fragments c and p."""
+    lane, slots = thread_index() % 32, registers((config.v_slots, 2, 2), np.uint32(0))
+    shape = config.v_batch, config.pv_steps, config.out_tiles // 2
+    b = Operand(v, slots, *shape, True, False, lane % 16, lane // 16)
+    a = registers((config.m_tiles, 4), np.uint32(0))
+    for step in unroll(range(b.steps)):
+        # Two neighbouring tiles of p, once rounded, are laid out as mma's left operand.
         for m in range(c.shape[0]):
             for i in range(4):
-                n, r = k + i // 2, i % 2
-                a_blocks[m, i] = config.pack(a[m, n, r, 0], a[m, n, r, 1])
-        for n in unroll(range(0, c.shape[1], 2)):
-            ldmatrix_transposed(ptr(b_block), b.at(8 * k, n, lane % 16, lane // 16))
-            _add_block_products(config, c, n, a_blocks, b_block)
-
-
-@device
-def _add_block_products(
-    config: Specialisation, c: Registers, n: int, a_blocks: Registers, b_block: Registers
-) -> None:
-    """One block of b feeds column tiles n and n + 1 of every row tile."""
-    for m in range(c.shape[0]):
-        config.mma(ptr(c, m, n), ptr(a_blocks, m), ptr(b_block, 0))
-        config.mma(ptr(c, m, n + 1), ptr(a_blocks, m), ptr(b_block, 1))
+                n, r = 2 * step + i // 2, i % 2
+                a[m, i] = config.pack(p[m, n, r, 0], p[m, n, r, 1])
+        for n in unroll(range(b.across)):
+            b.prepare(step, n)
+            for m in range(c.shape[0]):
+                config.mma(ptr(c, m, 2 * n), ptr(a, m), b.half(step, n, 0))
+                config.mma(ptr(c, m, 2 * n + 1), ptr(a, m), b.half(step, n, 1))

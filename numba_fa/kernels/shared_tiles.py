@@ -11,11 +11,9 @@ import numpy as np
 from ..config import Specialisation
 from ..language.arithmetic import int32, unroll
 from ..language.declarations import device, struct
-from ..language.memory import Pointer, ptr, registers, reinterpret
-from ..language.threads import sync_warp, thread_index
-from ..language.types import Registers
-from ..ptx.ampere import cp_async, load_chunk, store_chunk
-from .fragments import column_of, row_of
+from ..language.memory import Pointer, ptr, registers
+from ..language.threads import sync_block, thread_index
+from ..ptx.ampere import cp_async, cp_async_wait, load_global_chunk, store_shared_chunk
 from .problem import Matrix
 
 
@@ -41,8 +39,10 @@ class SharedTile(NamedTuple):
         """
         across = self.panel_chunks
         row, lane_row = row // 8 * 8, row % 8 + lane_row
-        swizzled = (chunk % across + lane_chunk) ^ (lane_row * across // 8 % across)
-        varying = ptr(self.data, 8 * (lane_row * across + swizzled))
+        place = chunk % across + lane_chunk
+        if self.config.swizzled:
+            place ^= lane_row * across // 8 % across
+        varying = ptr(self.data, 8 * (lane_row * across + place))
         return ptr(varying, 8 * across * (chunk // across * self.rows + row))
 
     def start_load(self, matrix: Matrix, first_row: int) -> None:
@@ -59,35 +59,25 @@ class SharedTile(NamedTuple):
             if row + round_rows <= self.rows or row + lane_row < self.rows:
                 source = ptr(corner, row * matrix.stride)
                 for chunk in unroll(range(0, self.panels * across, across)):
-                    exists = (row < rows_left) & self._has_chunk(chunk, lane_chunk)
+                    exists = (row < rows_left) & self.has_chunk(chunk, lane_chunk)
                     target = self.at(row, chunk, lane_row, lane_chunk)
-                    cp_async(target, ptr(source, 8 * chunk), exists)
+                    self._copy(target, ptr(source, 8 * chunk), exists)
 
-    def write_fragments(self, first_row: int, x: Registers) -> None:
-        """Round the warp's float32 matrix `x` and put it in the tile."""
-        for m in range(x.shape[0]):
-            for n in unroll(range(x.shape[1])):
-                for r in range(2):
-                    chunk = self.at(16 * m + 8 * r, n, first_row + row_of(0, 0), 0)
-                    pair = reinterpret(ptr(chunk, column_of(0, 0)), np.uint32)
-                    pair[0] = self.config.pack(x[m, n, r, 0], x[m, n, r, 1])
+    def wait(self) -> None:
+        """The whole block waits until every load that it has started, of any tile, has landed."""
+        if self.config.async_copy:
+            cp_async_wait()  # for this thread's copies
+        sync_block()  # and for the others'
 
-    def store_warp_rows(self, first_row: int, matrix: Matrix, matrix_row: int) -> None:
-        """Copy what the warp wrote to `matrix`, in whole chunks: far fewer stores than pairs."""
-        sync_warp()  # lanes read what other lanes wrote
-        across = self.panel_chunks
-        lane_row, lane_chunk = thread_index() % 32 // across, thread_index() % across
-        rows_left = int32(matrix.rows - matrix_row - lane_row)
-        corner = matrix.at(int32(matrix_row + lane_row), 8 * lane_chunk)
-        words = registers((4,), np.uint32(0))
-        for row in unroll(range(0, self.config.warp_rows, 32 // across)):
-            target = ptr(corner, row * matrix.stride)
-            for chunk in unroll(range(0, self.panels * across, across)):
-                if self._has_chunk(chunk, lane_chunk):
-                    load_chunk(ptr(words), self.at(row, chunk, first_row + lane_row, lane_chunk))
-                    store_chunk(ptr(target, 8 * chunk), ptr(words), row < rows_left)
+    def _copy(self, target: Pointer, source: Pointer, exists: bool) -> None:
+        if self.config.async_copy:
+            cp_async(target, source, exists)
+        else:  # through registers, so the thread stalls until the chunk is there
+            words = registers((4,), np.uint32(0))
+            load_global_chunk(ptr(words), source, exists)
+            store_shared_chunk(target, ptr(words))
 
-    def _has_chunk(self, chunk: int, lane_chunk: int) -> bool:
+    def has_chunk(self, chunk: int, lane_chunk: int) -> bool:
         # The first test is decided at compile time, and only a last, partial panel fails it.
         return chunk + self.panel_chunks <= self.chunks or chunk + lane_chunk < self.chunks
 

@@ -8,7 +8,7 @@ from ..language.declarations import device
 from ..language.memory import ptr, registers
 from ..language.threads import from_lane_xor, thread_index
 from ..language.types import Registers
-from ..ptx.ampere import store_chunk
+from ..ptx.ampere import store_global_chunk
 from .fragments import row_of
 from .problem import Matrix
 
@@ -34,7 +34,7 @@ def store_rows(config: Specialisation, out: Matrix, first_row: int, x: Registers
             _trade(words, 0, 2)
             _trade(words, 1, 2)
             exists = (row < out.rows) & ((first + 4 <= chunks) | (first + quarter < chunks))
-            store_chunk(ptr(target, 8 * first), ptr(words), exists)
+            store_global_chunk(ptr(target, 8 * first), ptr(words), exists)
 
 
 @device

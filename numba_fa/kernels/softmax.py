@@ -40,10 +40,14 @@ class OnlineSoftmax(NamedTuple):
     correction: Registers  # exp(old m - m), left by `update_max` for `rescale`
 
     def update_max(self, scores: Registers) -> bool:
-        """m = max(m, rowmax(S)). Returns whether m moved in any row, so that O needs `rescale`."""
-        if not self._any_outgrown(scores):
+        """m = max(m, rowmax(S)). Returns whether O needs `rescale`.
+
+        With `optimized_softmax` it does not if m stayed, or on the first block, when O is still 0.
+        """
+        if self.config.optimized_softmax and not self._any_outgrown(scores):
             return False
 
+        has_output = False
         for m in range(scores.shape[0]):
             for r in range(2):
                 old, peak = self.row_max[m, r], max_across_lanes(max_in_lane(scores, m, r))
@@ -51,7 +55,8 @@ class OnlineSoftmax(NamedTuple):
                 self.row_max[m, r] = peak if outgrown else old
                 self.correction[m, r] = exp2((old - peak) * self.scale) if outgrown else ONE
                 self.row_sum[m, r] *= self.correction[m, r]
-        return True
+                has_output |= old != MINUS_INFINITY
+        return any_lane(has_output) if self.config.optimized_softmax else True
 
     def rescale(self, out: Registers) -> None:
         """O = exp(old m - m) O: restate the output so far in terms of the new m."""

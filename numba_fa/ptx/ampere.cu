@@ -50,15 +50,29 @@ INSTRUCTION int cp_async_wait() {
   return 0;
 }
 
-INSTRUCTION int load_chunk(u32 *r, const u16 *source) {
+INSTRUCTION int load_shared_chunk(u32 *r, const u16 *source) {
   asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
                : "r"(shared_address(source)) : "memory");
   return 0;
 }
 
-INSTRUCTION int store_chunk(u16 *target, const u32 *r, int valid) {
+INSTRUCTION int store_global_chunk(u16 *target, const u32 *r, int valid) {
   asm volatile("{ .reg .pred p; setp.ne.s32 p, %5, 0; @p st.global.v4.u32 [%0], {%1,%2,%3,%4}; }"
                :: "l"(target), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]), "r"(valid) : "memory");
+  return 0;
+}
+
+INSTRUCTION int load_global_chunk(u32 *r, const u16 *source, int valid) {
+  r[0] = r[1] = r[2] = r[3] = 0;
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %5, 0; @p ld.global.v4.u32 {%0,%1,%2,%3}, [%4]; }"
+               : "+r"(r[0]), "+r"(r[1]), "+r"(r[2]), "+r"(r[3]) : "l"(source), "r"(valid));
+  return 0;
+}
+
+INSTRUCTION int store_shared_chunk(u16 *target, const u32 *r) {
+  asm volatile("st.shared.v4.u32 [%0], {%1,%2,%3,%4};"
+               :: "r"(shared_address(target)), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3])
+               : "memory");
   return 0;
 }

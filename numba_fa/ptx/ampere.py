@@ -101,13 +101,25 @@ def cp_async_wait() -> None:
 
 
 @instruction
-def load_chunk(words: Uint32Registers, source: HalfPointer) -> None:
+def load_shared_chunk(words: Uint32Registers, source: HalfPointer) -> None:
     """Read a chunk of shared memory into four registers."""
     words[:] = np.frombuffer(source.memory.read(source.address, 16), np.uint32)
 
 
 @instruction
-def store_chunk(target: HalfPointer, words: Uint32Registers, valid: Int32) -> None:
+def store_global_chunk(target: HalfPointer, words: Uint32Registers, valid: Int32) -> None:
     """Write four registers to a chunk of global memory, if `valid`."""
     if valid:
         target.memory.write(target.address, words.tobytes())
+
+
+@instruction
+def load_global_chunk(words: Uint32Registers, source: HalfPointer, valid: Int32) -> None:
+    """Read a chunk of global memory into four registers. Unless `valid`, they get zeros."""
+    words[:] = np.frombuffer(source.memory.read(source.address, 16), np.uint32) if valid else 0
+
+
+@instruction
+def store_shared_chunk(target: HalfPointer, words: Uint32Registers) -> None:
+    """Write four registers to a chunk of shared memory."""
+    target.memory.write(target.address, words.tobytes())

@@ -22,7 +22,7 @@ class NoArguments(NamedTuple):
     pass
 
 
-def online_softmax(kernel, scores, cuts, scale):
+def online_softmax(optimized, scores, cuts, scale):
     """With the identity for V, the output is the matrix of weights."""
     keys = scores.shape[1]
     weights, lse = np.zeros((16, keys + 8)), np.zeros(16)
@@ -50,7 +50,7 @@ def online_softmax(kernel, scores, cuts, scale):
             weights[row_of(0, r), :keys] += out[0, :, r, 0]
             lse[row_of(0, r)] = softmax.log_sum_exp(0, r)
 
-    config = Specialisation(kernel, 16, 16, 1, "float16", 16, 16, False)
+    config = Specialisation("mma", 16, 16, 1, "float16", 16, 16, False, optimized_softmax=optimized)
     run_kernel("simulator", warp, config, NoArguments(), [])
     return weights[:, :keys], lse
 
@@ -91,20 +91,20 @@ def test_the_short_cut_gives_the_same_bits_or_changes_nothing(jump, everywhere):
 @settings(max_examples=60)
 @given(
     data=st.data(),
-    kernel=st.sampled_from(["simple", "mma"]),
+    optimized=st.booleans(),
     keys=st.integers(2, 40),
     spread=st.sampled_from([0.01, 1, 10, 300, 1e9]),
     centre=st.sampled_from([0, 170, -170, 1e12]),
     hidden=st.sampled_from([0, 0.5, 0.95]),
     scale=st.sampled_from([0.125, 1.0]),
 )
-def test_equals_plain_softmax_for_any_split(data, kernel, keys, spread, centre, hidden, scale):
+def test_equals_plain_softmax_for_any_split(data, optimized, keys, spread, centre, hidden, scale):
     rng = np.random.default_rng(data.draw(st.integers(0, 999)))
     scores = rng.normal(centre, spread, (16, keys)).astype(np.float32)
     scores[rng.random(scores.shape) < hidden] = -np.inf
     cuts = sorted(data.draw(st.sets(st.integers(1, keys - 1))))
 
-    weights, lse = online_softmax(kernel, scores, cuts, scale)
+    weights, lse = online_softmax(optimized, scores, cuts, scale)
 
     scaled = scores.astype(float) * scale
     with np.errstate(all="ignore"):

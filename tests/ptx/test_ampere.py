@@ -115,8 +115,8 @@ def chunk_kernel(config: Probe, arrays: Arrays):
     ampere.cp_async_wait()
     sync_block()
     words = registers((4,), np.uint32(0))
-    ampere.load_chunk(ptr(words), ptr(shared, 8 * (31 - lane)))
-    ampere.store_chunk(ptr(arrays.target, 8 * lane), ptr(words), lane < 30)
+    ampere.load_shared_chunk(ptr(words), ptr(shared, 8 * (31 - lane)))
+    ampere.store_global_chunk(ptr(arrays.target, 8 * lane), ptr(words), lane < 30)
 
 
 def test_chunks_through_shared_memory(backend):

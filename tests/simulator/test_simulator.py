@@ -17,7 +17,7 @@ from numba_fa.language.threads import (
     sync_block,
     thread_index,
 )
-from numba_fa.ptx.ampere import load_chunk
+from numba_fa.ptx.ampere import load_shared_chunk
 
 from ..probes import Probe, probe
 from ..support import random_qkv, small_config
@@ -32,7 +32,7 @@ def writes_before_shared_memory(config, arrays):
 
 
 def loads_a_misaligned_chunk(config, arrays):
-    load_chunk(registers((4,), np.uint32(0)), ptr(shared_memory(np.uint16), 4))
+    load_shared_chunk(registers((4,), np.uint32(0)), ptr(shared_memory(np.uint16), 4))
 
 
 def skips_a_barrier(config, arrays):
