@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numba_fa
+from numba_fa._timing import seconds_per_call
 
 from . import report
 from .cases import SUITES
@@ -80,10 +81,10 @@ def _parse_options() -> argparse.Namespace:
 
 
 def _time_cases(options: argparse.Namespace) -> list[dict[str, Any]]:
+    import torch
     from tqdm import tqdm
 
     from .contenders import check, random_inputs, repeater
-    from .timing import seconds_per_call
 
     cells = []
     for case in tqdm(SUITES[options.suite], unit="case"):
@@ -91,7 +92,8 @@ def _time_cases(options: argparse.Namespace) -> list[dict[str, Any]]:
         calls = {name: repeater(name, case, inputs) for name in [*options.kernels, *options.peers]}
         for name, repeat in calls.items():
             check(name, case, inputs, repeat(1))
-        tflops = {name: case.flops / s / 1e12 for name, s in seconds_per_call(calls).items()}
+        seconds = seconds_per_call(calls, torch.cuda.synchronize)
+        tflops = {name: case.flops / each / 1e12 for name, each in seconds.items()}
         cells.append(case._asdict() | {"tflops": tflops})
     return cells
 

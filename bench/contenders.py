@@ -1,7 +1,6 @@
 """The calls that are compared, and the check that each must pass first."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import numba_fa
+from numba_fa._timing import Repeater, repeat
 
 from .cases import Case
 
@@ -25,12 +25,12 @@ def random_inputs(case: Case, dtype: str) -> list[Any]:
     return [q * case.spread, k, v]
 
 
-def repeater(name: str, case: Case, inputs: list[Any]) -> Callable[[int], Any]:
+def repeater(name: str, case: Case, inputs: list[Any]) -> Repeater:
     """A function that calls a peer, or one of our kernels, n times and returns the last result."""
     if name not in PEERS:
         config = numba_fa.KernelConfig(name)
         return partial(
-            _repeat, partial(numba_fa.attention, *inputs, causal=case.causal, config=config)
+            repeat, partial(numba_fa.attention, *inputs, causal=case.causal, config=config)
         )
 
     call = partial(
@@ -42,7 +42,7 @@ def repeater(name: str, case: Case, inputs: list[Any]) -> Callable[[int], Any]:
 
     def repeat_peer(times: int) -> Any:
         with sdpa_kernel(PEERS[name]):
-            return _repeat(call, times).transpose(1, 2)
+            return repeat(call, times).transpose(1, 2)
 
     return repeat_peer
 
@@ -56,12 +56,6 @@ def check(name: str, case: Case, inputs: list[Any], out: Any) -> None:
     last_place = torch.finfo(out.dtype).eps * 2 ** math.floor(math.log2(inputs[2].abs().max()))
     if not (error <= 2 * plain_error + last_place and out.isfinite().all()):
         raise SystemExit(f"{name} is wrong on {case}: error {error}, textbook's {plain_error}")
-
-
-def _repeat(call: Callable[[], Any], times: int) -> Any:
-    for _ in range(times - 1):
-        call()
-    return call()
 
 
 def _textbook(case: Case, inputs: list[Any], rows: Any) -> Any:

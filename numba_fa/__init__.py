@@ -3,11 +3,21 @@
 The names in `__all__` are the public interface. Every other module is private, and may change.
 """
 
-from . import reference
+from . import learn, reference
 from .api._attention import attention
+from .api._autotune import autotune
 from .api._numba_kernel import NumbaKernel, numba_kernel
 from .config import LADDER, KernelConfig
 
 __version__ = "0.1.0"
 
-__all__ = ["LADDER", "KernelConfig", "NumbaKernel", "attention", "numba_kernel", "reference"]
+__all__ = [
+    "LADDER",
+    "KernelConfig",
+    "NumbaKernel",
+    "attention",
+    "autotune",
+    "learn",
+    "numba_kernel",
+    "reference",
+]

@@ -1,11 +1,13 @@
 """Run attention on the GPU, or in the simulator where there is none, and check the result."""
 
 import time
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from .. import attention, reference
+from .._timing import repeat, seconds_per_call
 from ..runtime._tools import INSTALL_HINT, why_simulate
 
 
@@ -47,15 +49,7 @@ def _time(shape: tuple[int, int, int, int]) -> None:
     values = np.random.default_rng(0).standard_normal((3, *shape), np.float32)
     q, k, v = cupy.asarray(values.astype(np.float16))
 
-    def seconds_per_call(calls: int) -> float:
-        cupy.cuda.get_current_stream().synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            attention(q, k, v, causal=True)
-        cupy.cuda.get_current_stream().synchronize()
-        return (time.perf_counter() - start) / calls
-
-    seconds_per_call(1)
-    seconds = seconds_per_call(max(1, round(0.5 / seconds_per_call(1))))
+    calls = {"attention": partial(repeat, partial(attention, q, k, v, causal=True))}
+    seconds = seconds_per_call(calls, cupy.cuda.Device().synchronize)["attention"]
     flops = 2 * q.size * shape[1]  # two products of two operations, on half of the scores
     print(f"Speed at {shape}: {seconds * 1e3:.2f} ms, {flops / seconds / 1e12:.1f} TFLOP/s")

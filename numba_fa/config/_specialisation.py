@@ -1,7 +1,7 @@
 """Everything that a compiled attention kernel knows at compile time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property
 from typing import Any
 
@@ -44,6 +44,9 @@ class Specialisation:
     optimized_softmax: bool = True
     descending_keys: bool = False
     staged_output: bool = True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), astuple(self)  # without the cached properties, which hold closures
 
     def as_kernel_config(self) -> KernelConfig:
         names = *TILE_SIZES, *(SWITCHES if self.kernel == "mma" else ())

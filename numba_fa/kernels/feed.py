@@ -50,7 +50,8 @@ class Feed(NamedTuple):
 
     def send_no_task(self) -> None:
         self.q.claim()
-        self._task_slot()[3] = NO_TASK
+        slot = self._task_slot()
+        slot[0], slot[1], slot[2], slot[3] = 0, 0, 0, NO_TASK
         self.q.promise(0)
 
     # ---- For consumers ----

@@ -45,7 +45,7 @@ def attention_forward(config: Specialisation, problem: Problem) -> None:
         q_tile.start_load(q, task.first_query)
         walk.begin()
         queries.load_if_kept()
-    for key in walk.keys():
+    for key in walk.blocks():
         walk.wait_for_k(key)
         scores = registers((config.m_tiles, config.key_tiles, 2, 2), ZERO)
         add_product_transposed(config, scores, queries, k_tile)  # S = Q K^T

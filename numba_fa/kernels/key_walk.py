@@ -23,7 +23,7 @@ class KeyWalk(NamedTuple):
     v_tile: SharedTile
     end: int
 
-    def keys(self) -> range:
+    def blocks(self) -> range:
         """The first key of each block."""
         if self.config.descending_keys:
             return range(self._first(), int32(-1), int32(-self.config.block_k))

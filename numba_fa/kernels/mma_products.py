@@ -29,10 +29,11 @@ def add_product_transposed(config: Specialisation, c: Registers, a: Operand, k: 
     for step in unroll(range(b.steps)):
         a.prepare(step, 0)
         for n in unroll(range(b.across)):
-            b.prepare(step, n)
+            left, right = b.halves(step, n)
             for m in range(c.shape[0]):
-                config.mma(ptr(c, m, 2 * n), a.block(step, m), b.half(step, n, 0))
-                config.mma(ptr(c, m, 2 * n + 1), a.block(step, m), b.half(step, n, 1))
+                a_block = a.block(step, m)
+                config.mma(ptr(c, m, 2 * n), a_block, left)
+                config.mma(ptr(c, m, 2 * n + 1), a_block, right)
 
 
 @device
@@ -49,7 +50,8 @@ def add_product(config: Specialisation, c: Registers, p: Registers, v: SharedTil
                 n, r = 2 * step + i // 2, i % 2
                 a[m, i] = config.pack(p[m, n, r, 0], p[m, n, r, 1])
         for n in unroll(range(b.across)):
-            b.prepare(step, n)
+            left, right = b.halves(step, n)
             for m in range(c.shape[0]):
-                config.mma(ptr(c, m, 2 * n), ptr(a, m), b.half(step, n, 0))
-                config.mma(ptr(c, m, 2 * n + 1), ptr(a, m), b.half(step, n, 1))
+                a_block = ptr(a, m)
+                config.mma(ptr(c, m, 2 * n), a_block, left)
+                config.mma(ptr(c, m, 2 * n + 1), a_block, right)

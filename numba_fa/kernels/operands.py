@@ -43,13 +43,15 @@ class Operand(NamedTuple):
             if looks_ahead:
                 self._load_batch(number + self.batch)
 
-    def block(self, step: int, i: int) -> Pointer:
+    def block(self, step: int, i: int) -> Registers:
         """A block's registers, which are one left operand of `mma`."""
         return ptr(self.slots, self._slot(step, i))
 
-    def half(self, step: int, i: int, j: int) -> Pointer:
-        """Half of them are one right operand."""
-        return ptr(self.slots, self._slot(step, i), j)
+    def halves(self, step: int, i: int) -> tuple[Registers, Registers]:
+        """`prepare` a block, and return it as two right operands."""
+        self.prepare(step, i)
+        slot = self._slot(step, i)
+        return ptr(self.slots, slot, 0), ptr(self.slots, slot, 1)
 
     def _slot(self, step: int, i: int) -> int:
         return (step * self.across + i) % self.slots.shape[0]

@@ -16,6 +16,9 @@ DEVICE_FUNCTIONS: list[Callable[..., Any]] = []
 STRUCTS: list[type] = []
 INSTRUCTIONS: dict[Callable[..., Any], Path] = {}
 
+EDITED_FILES: set[str] = set()
+"""Those whose functions `learn.edited` has changed for a while. Nothing is compiled meanwhile."""
+
 
 class Config(Protocol):
     """A kernel's first argument: a frozen dataclass whose attributes are compile-time constants."""

@@ -6,6 +6,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 
+class Signal(Protocol):
+    """How the simulator learns what a barrier puts in order.
+
+    What threads did before they `arrive` comes before what threads do once they `observe` it fired.
+    """
+
+    def arrive(self) -> None: ...
+
+    def fire(self) -> None: ...
+
+    def observe(self) -> None: ...
+
+
+class Transfer(Protocol):
+    """An access to shared memory that goes on in the background."""
+
+    def finish(self, signal: Signal | None = None) -> None:
+        """It is over for the running thread, or else for those who observe `signal` fire next."""
+
+
 class Memory(Protocol):
     """A range of global or shared memory, as the simulator provides it. Addresses count bytes."""
 
@@ -13,16 +33,20 @@ class Memory(Protocol):
 
     def store(self, address: int, dtype: np.dtype[Any], value: Any) -> None: ...
 
-    def read(self, address: int, size: int) -> bytes:
-        """One access of `size` bytes, which must be aligned to that size."""
+    def read(self, address: int, size: int, valid: int = True) -> bytes:
+        """One lane's access, aligned to its size. Unless `valid`, it makes none and gets zeros."""
 
-    def write(self, address: int, data: bytes) -> None:
-        """One access of `len(data)` bytes, which must be aligned to that size."""
+    def write(self, address: int, data: bytes, valid: int = True) -> None: ...
+
+    def start_write(self, address: int, data: bytes) -> Transfer:
+        """One lane's `write`, in the background."""
 
     def read_chunks(self, addresses: NDArray[Any]) -> NDArray[np.uint8]:
-        """Many accesses of 16 bytes: a row for each address."""
+        """A bulk access, which belongs to no lane: a row of 16 bytes for each address."""
 
-    def write_chunks(self, addresses: NDArray[Any], chunks: NDArray[np.uint8]) -> None: ...
+    def start_read_chunks(self, addresses: NDArray[Any]) -> tuple[NDArray[np.uint8], Transfer]: ...
+
+    def start_write_chunks(self, addresses: NDArray[Any], data: NDArray[np.uint8]) -> Transfer: ...
 
 
 class Pointer:
@@ -45,13 +69,19 @@ class Pointer:
         return f"<{self.dtype} pointer to {self.address:#x} in {self.memory}>"
 
 
+class RegisterArray(np.ndarray[Any, Any]):
+    """A class of its own, so that `ptx.in_flight` can swap it for one that watches every access."""
+
+
 def registers(shape: tuple[int, ...], value: np.generic) -> NDArray[Any]:
     """An array of `value`s, private to the thread: a `cuda.local.array`.
 
     `shape` must be known at compile time. The array stays in registers if every index is known
     too, once loops are unrolled. As in C, it dies with the function that made it: never return it.
     """
-    return np.full(shape, value)
+    array = RegisterArray(shape, value.dtype)
+    array.fill(value)
+    return array
 
 
 def ptr(base: Any, *index: int) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from .memory import Memory, Pointer
+from .memory import Memory, Pointer, Signal
 
 Value = TypeVar("Value")
 
@@ -15,7 +15,7 @@ Collective = Callable[..., Sequence[Any] | None]
 
 
 class SimulationError(RuntimeError):
-    """A kernel did something that would hang a GPU, or fault on it."""
+    """A kernel did something that would hang a GPU, fault on it, or work only by luck."""
 
 
 class Block(Protocol):
@@ -25,6 +25,10 @@ class Block(Protocol):
     count: int  # of blocks in the grid
     shared: Memory
     state: dict[Any, Any]  # for instructions to keep their barriers in
+
+    def new_signal(self) -> Signal: ...
+
+    def count_tensor_instructions(self, count: int) -> None: ...
 
 
 class Thread(Protocol):
@@ -36,8 +40,17 @@ class Thread(Protocol):
     @property
     def block(self) -> Block: ...
 
+    @property
+    def warp_signal(self) -> Signal: ...
+
+    def place(self) -> object:
+        """Where it is in the kernel's source. Its `str` is for an error message."""
+
     def with_warp(self, collective: Collective, *operands: Any) -> Any:
-        """Wait for all 32 lanes, run `collective` once, and return this lane's part."""
+        """Wait for all 32 lanes, run `collective` once, and return this lane's part.
+
+        Call it straight from the instruction's body: all lanes must be on one line of the caller.
+        """
 
     def wait_for_block(self) -> None:
         """Wait for all threads of the block to call this."""
@@ -76,12 +89,16 @@ def shared_memory(dtype: type[np.generic]) -> Pointer:
 
 def sync_block() -> None:
     """`cuda.syncthreads`: wait for the block, and see what it has written."""
+    running.thread.with_warp(_sync_block)
     running.thread.wait_for_block()
 
 
 def sync_warp() -> None:
     """`cuda.syncwarp`: wait for the warp, and see what it has written."""
-    running.thread.with_warp(_sync_warp)
+    thread = running.thread
+    thread.warp_signal.arrive()
+    thread.with_warp(_sync_warp)
+    thread.warp_signal.observe()
 
 
 def from_lane(value: Value, lane: int) -> Value:
@@ -91,7 +108,7 @@ def from_lane(value: Value, lane: int) -> Value:
 
 def from_lane_xor(value: Value, bits: int) -> Value:
     """`cuda.shfl_xor_sync`: the `value` of the lane whose number differs from ours in `bits`."""
-    return from_lane(value, running.thread.index ^ bits)
+    return running.thread.with_warp(_shuffle, value, (running.thread.index ^ bits) % 32)
 
 
 def any_lane(condition: Any) -> bool:
@@ -99,8 +116,12 @@ def any_lane(condition: Any) -> bool:
     return bool(running.thread.with_warp(_vote, condition))
 
 
+def _sync_block() -> None:
+    """A warp reaches the barrier as one."""
+
+
 def _sync_warp() -> None:
-    """Meeting is all there is to it."""
+    running.thread.warp_signal.fire()
 
 
 def _shuffle(values: Sequence[Any], lanes: Sequence[int]) -> list[Any]:

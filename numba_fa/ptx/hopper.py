@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..language.declarations import instruction
-from ..language.memory import Pointer
+from ..language.memory import Pointer, Signal, Transfer
 from ..language.tensor_maps import TensorMap
 from ..language.threads import SimulationError, running
 from ..language.types import (
@@ -27,21 +27,25 @@ class _MBarrier:
     """A phase ends when all its arrivals have come, and all the bytes that they announced."""
 
     arrivals: int
+    signal: Signal
     arrived: int = 0
     bytes_due: int = 0
     phase: int = 0
-    copies: list[Callable[[], int]] = field(default_factory=list)
+    copies: list[tuple[Transfer, int]] = field(default_factory=list)
 
     def count(self, arrivals: int, size: int) -> None:
         self.arrived += arrivals
         self.bytes_due += size
         if self.arrived == self.arrivals and self.bytes_due == 0:
             self.arrived, self.phase = 0, self.phase + 1
+            self.signal.fire()
 
     def has_ended(self, parity: int) -> bool:
         # Copies land only when someone looks, so that a missing wait shows.
         while self.phase % 2 == parity and self.copies:
-            self.count(0, -self.copies.pop(0)())
+            copy, size = self.copies.pop(0)
+            copy.finish(self.signal)
+            self.count(0, -size)
         return self.phase % 2 != parity
 
     def __str__(self) -> str:
@@ -50,6 +54,7 @@ class _MBarrier:
 
 
 def _mbarrier(barrier: Pointer) -> _MBarrier:
+    barrier[0]  # a read, so that it must come after `mbarrier_init` like any other
     state = running.thread.block.state.get(("mbarrier", barrier.address))
     if state is None:
         raise SimulationError(f"no mbarrier has been initialised at {barrier.address:#x}")
@@ -60,7 +65,8 @@ def _mbarrier(barrier: Pointer) -> _MBarrier:
 def mbarrier_init(barrier: BarrierPointer, arrivals: Int32) -> None:
     """Make 8 bytes of shared memory a barrier that expects `arrivals` in each phase."""
     barrier[0] = 0
-    running.thread.block.state["mbarrier", barrier.address] = _MBarrier(arrivals)
+    block = running.thread.block
+    block.state["mbarrier", barrier.address] = _MBarrier(arrivals, block.new_signal())
 
 
 @instruction
@@ -71,13 +77,15 @@ def fence_mbarrier_init() -> None:
 @instruction
 def mbarrier_arrive(barrier: BarrierPointer) -> None:
     """Count one arrival, without waiting. Who waits for the phase sees this thread's writes."""
-    _mbarrier(barrier).count(1, 0)
+    mbarrier_arrive_expect(barrier, 0)
 
 
 @instruction
 def mbarrier_arrive_expect(barrier: BarrierPointer, size: Int32) -> None:
     """Arrive, and make the phase wait also for copies of `size` bytes."""
-    _mbarrier(barrier).count(1, size)
+    state = _mbarrier(barrier)
+    state.signal.arrive()
+    state.count(1, size)
 
 
 @instruction
@@ -90,31 +98,52 @@ def mbarrier_try_wait(barrier: BarrierPointer, parity: Int32) -> Int32:
     running.thread.wait_until(
         partial(state.has_ended, parity), lambda: f"the mbarrier at {barrier.address:#x} ({state})"
     )
+    state.signal.observe()
     return 1
 
 
 @instruction
 def barrier_arrive(name: Int32, threads: Int32) -> None:
     """Count this warp at named barrier 1 to 15, without waiting."""
-    running.thread.with_warp(_barrier, name)
+    _named_barrier(name).signal.arrive()
+    running.thread.with_warp(_barrier, name, threads)
 
 
 @instruction
 def barrier_sync(name: Int32, threads: Int32) -> None:
     """Count this warp at a named barrier, and wait until it has counted `threads`."""
-    thread = running.thread
-    lap = thread.with_warp(_barrier, name) // threads
-    thread.wait_until(
-        lambda: thread.block.state["barrier", name] // threads > lap,
-        lambda: f"{threads} threads at named barrier {name}",
+    barrier = _named_barrier(name)
+    barrier.signal.arrive()
+    lap = running.thread.with_warp(_barrier, name, threads)
+    running.thread.wait_until(
+        lambda: barrier.laps > lap, lambda: f"{threads} threads at named barrier {name}"
     )
+    barrier.signal.observe()
 
 
-def _barrier(names: Sequence[int]) -> list[int]:
-    """Counts a warp. Returns how many threads had ever been counted before it."""
-    state, key = running.thread.block.state, ("barrier", names[0])
-    state[key] = state.get(key, 0) + 32
-    return [state[key] - 32] * 32
+@dataclass
+class _NamedBarrier:
+    signal: Signal
+    arrived: int = 0
+    laps: int = 0
+
+
+def _named_barrier(name: int) -> _NamedBarrier:
+    block = running.thread.block
+    if ("barrier", name) not in block.state:
+        block.state["barrier", name] = _NamedBarrier(block.new_signal())
+    return block.state["barrier", name]
+
+
+def _barrier(names: Sequence[int], threads: Sequence[int]) -> list[int]:
+    """Counts a warp. Returns the lap in which it came."""
+    barrier = _named_barrier(names[0])
+    lap = barrier.laps
+    barrier.arrived += 32
+    if barrier.arrived == threads[0]:
+        barrier.arrived, barrier.laps = 0, lap + 1
+        barrier.signal.fire()
+    return [lap] * 32
 
 
 # ---- The tensor memory accelerator ----
@@ -138,13 +167,8 @@ def tma_load(
         raise SimulationError(f"misaligned: the TMA needs a multiple of 128 bytes, not {target}")
     box = _read_box(source, column, token, head, batch)
     addresses = swizzle_128(target.address + 16 * np.arange(len(box)))
-    target.memory.write_chunks(addresses, np.full_like(box, 0xFF))  # the old tile is gone already
-
-    def land() -> int:
-        target.memory.write_chunks(addresses, box)
-        return box.nbytes
-
-    _mbarrier(barrier).copies.append(land)
+    copy = target.memory.start_write_chunks(addresses, box)
+    _mbarrier(barrier).copies.append((copy, box.nbytes))
 
 
 def _read_box(tensor: TensorMap, column: int, token: int, head: int, batch: int) -> Any:

@@ -23,9 +23,9 @@ def scatter(matrix: NDArray[Any]) -> NDArray[Any]:
     return patterns.transpose(1, 3, 2, 0, 4).reshape(32, -1)
 
 
-def unpack(lanes: Sequence[NDArray[Any]], dtype: Any) -> NDArray[np.float64]:
-    """The values in every lane's registers of packed 16-bit pairs."""
-    return np.concatenate(lanes).view(dtype).astype(np.float64)
+def unpack(lanes: Sequence[Any], dtype: Any) -> NDArray[np.float64]:
+    """The values in every lane's registers, which may hold packed pairs of them."""
+    return np.frombuffer(b"".join(lanes), dtype).astype(np.float64)
 
 
 def swizzle_128(addresses: NDArray[Any]) -> NDArray[Any]:

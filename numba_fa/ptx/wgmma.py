@@ -13,7 +13,7 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 from ..language.declarations import instruction
-from ..language.memory import Memory
+from ..language.memory import Transfer
 from ..language.threads import running
 from ..language.types import (
     Float32Registers,
@@ -24,35 +24,38 @@ from ..language.types import (
     Uint32Registers,
     Uint64,
 )
+from .in_flight import InFlight
 from .layouts import gather, scatter, swizzle_128, unpack
 
 WIDTHS = range(16, 257, 16)
 _DTYPES = {"float16": np.float16, "bfloat16": bfloat16}
 
 
-class _Product(NamedTuple):
-    d: Registers
-    a: Registers | int
-    b: int
-    accumulate: int
+class _Shape(NamedTuple):
     dtype: Any
     width: int
     transposed: bool
 
 
 def _from_shared(dtype: str, width: int) -> Callable[..., None]:
+    shape = _Shape(_DTYPES[dtype], width, False)
+
     def wgmma_ss(d: Float32Registers, a: Uint64, b: Uint64, accumulate: Int32) -> None:
         """Start d (64 x width) = a (64x16) @ b (width x 16).T, plus d if `accumulate`."""
-        _start(_Product(d, a, b, accumulate, _DTYPES[dtype], width, False))
+        running.thread.with_warp(_wgmma, d, a, b, accumulate, shape)
+        _started().append(InFlight(d, width // 2, may_read=False))
 
     wgmma_ss.__name__ += f"_{dtype}_{width}"
     return instruction(wgmma_ss)
 
 
 def _from_registers(dtype: str, width: int, transposed: bool) -> Callable[..., None]:
+    shape = _Shape(_DTYPES[dtype], width, transposed)
+
     def wgmma_rs(d: Float32Registers, a: Uint32Registers, b: Uint64, accumulate: Int32) -> None:
         """`wgmma_ss` with a in registers. If `transposed`, b is stored as 16 x width."""
-        _start(_Product(d, a, b, accumulate, _DTYPES[dtype], width, transposed))
+        running.thread.with_warp(_wgmma, d, a, b, accumulate, shape)
+        _started().extend([InFlight(d, width // 2, may_read=False), InFlight(a, 4, may_read=True)])
 
     wgmma_rs.__name__ += f"{'_transposed' if transposed else ''}_{dtype}_{width}"
     return instruction(wgmma_rs)
@@ -72,15 +75,19 @@ def wgmma_fence() -> None:
 @instruction
 def wgmma_commit() -> None:
     """Make the products started so far ones that can be waited for."""
-    state = running.thread.state
-    state.setdefault("wgmma committed", []).extend(state.pop("wgmma started", ()))
+    running.thread.state.setdefault("wgmma committed", []).extend(_started())
+    _started().clear()
 
 
 @instruction
 def wgmma_wait() -> None:
     """Wait for every committed product. Until then its registers and tiles belong to it."""
-    # They run as late as the hardware allows, so that an operand given up too soon shows.
-    running.thread.with_warp(_wgmma, running.thread.state.pop("wgmma committed", ()))
+    thread = running.thread
+    for loan in thread.state.pop("wgmma committed", ()):
+        loan.finish()
+    thread.warp_signal.arrive()  # one lane has stood for the warp's reads of shared memory
+    thread.with_warp(_wgmma_wait)
+    thread.warp_signal.observe()
 
 
 @instruction
@@ -105,38 +112,45 @@ def pin_words(four: Uint32Registers) -> None:
     """`pin_floats` for packed pairs."""
 
 
-def _start(product: _Product) -> None:
-    running.thread.state.setdefault("wgmma started", []).append(product)
+def _started() -> list[InFlight | Transfer]:
+    """The registers and tiles of this thread's products since its last commit."""
+    return running.thread.state.setdefault("wgmma started", [])
 
 
-def _wgmma(lanes: Sequence[list[_Product]]) -> None:
-    shared, first_row = running.thread.block.shared, running.thread.index // 32 % 4 * 16
-    sums: dict[int, tuple[Sequence[_Product], Any]] = {}  # by accumulator
-    for products in zip(*lanes, strict=True):
-        d, a, b, accumulate, dtype, width, transposed = products[0]
-        if isinstance(a, int):
-            left = _read_operand(shared, a, 64, False, dtype)[first_row : first_row + 16]
-        else:
-            left = gather(unpack([np.asarray(p.a) for p in products], dtype), down=2, across=2)
-        total = scatter(left @ _read_operand(shared, b, width, transposed, dtype).T)
-        if accumulate and d.ctypes.data in sums:
-            total += sums[d.ctypes.data][1]
-        elif accumulate:
-            total += np.stack([p.d for p in products]).reshape(32, -1)
-        sums[d.ctypes.data] = products, total.astype(np.float32)
-    for products, total in sums.values():
-        for product, values in zip(products, total, strict=True):
-            product.d.flat[:] = values
+def _wgmma(all_d: Sequence[Registers], all_a: Sequence[Any], *uniform: Sequence[Any]) -> None:
+    """The result is worked out at once. No lane may look at it until it has waited."""
+    a, b, accumulate, shape = (lanes[0] for lanes in (all_a, *uniform))
+    thread, reads = running.thread, []
+    if thread.index % 128 < 32:
+        thread.block.count_tensor_instructions(1)
+    if isinstance(a, np.ndarray):
+        left = gather(unpack(all_a, shape.dtype), down=2, across=2)
+    else:
+        left, read = _start_read(a, 64, False, shape.dtype)
+        left = left[thread.index // 32 % 4 * 16 :][:16]
+        reads.append(read)
+    right, read = _start_read(b, shape.width, shape.transposed, shape.dtype)
+    _started().extend([*reads, read])
+
+    accumulators = [np.asarray(d).reshape(-1)[: shape.width // 2] for d in all_d]
+    total = scatter(left @ right.T) + (np.stack(accumulators) if accumulate else 0)
+    for accumulator, values in zip(accumulators, total, strict=True):
+        accumulator[:] = values
 
 
-def _read_operand(shared: Memory, descriptor: int, rows: int, transposed: bool, dtype: Any) -> Any:
+def _wgmma_wait() -> None:
+    running.thread.warp_signal.fire()
+
+
+def _start_read(descriptor: int, rows: int, transposed: bool, dtype: Any) -> tuple[Any, Transfer]:
     """A `rows` x 16 matrix. Descriptors count in chunks of 16 bytes."""
     start, panel_stride, group_stride = (16 * (descriptor >> bit & 0x3FFF) for bit in (0, 16, 32))
     if descriptor >> 46 != 1 << 16:
         raise NotImplementedError("only descriptors with the 128-byte swizzle are simulated")
     addresses = start + _chunk_offsets(rows, transposed, panel_stride, group_stride)
-    values = shared.read_chunks(swizzle_128(addresses)).view(dtype).astype(np.float64)
-    return values.reshape(16, rows).T if transposed else values.reshape(rows, 16)
+    chunks, read = running.thread.block.shared.start_read_chunks(swizzle_128(addresses))
+    values = chunks.view(dtype).astype(np.float64)
+    return values.reshape(16, rows).T if transposed else values.reshape(rows, 16), read
 
 
 @cache

@@ -1,7 +1,6 @@
 """Cubins on disk, so that a kernel is compiled once per user and not once per process.
 
-An entry is the SHA-256 of a cubin followed by the cubin. Whatever goes wrong here costs only a
-recompile.
+An entry starts with the SHA-256 of its content. Whatever goes wrong here costs only a recompile.
 """
 
 import hashlib
@@ -35,21 +34,25 @@ def read(name: str) -> bytes | None:
         entry = (cache_folder() / name).read_bytes()
     except (OSError, RuntimeError):  # the latter where the user has no home folder
         return None
-    digest, cubin = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
-    return cubin if hashlib.sha256(cubin).digest() == digest else None
+    digest, content = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+    return content if hashlib.sha256(content).digest() == digest else None
 
 
-def write(name: str, cubin: bytes) -> None:
+def write(name: str, content: bytes) -> None:
     if _source_digest() != _IMPORTED_SOURCES:
         return  # edited since the import, so the cubin may be a mix of old and new
     with suppress(OSError, RuntimeError):
-        folder = cache_folder()
+        write_atomically(cache_folder() / name, hashlib.sha256(content).digest() + content)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Aside and then renamed, so that another process sees the whole file or none of it."""
+    for folder in cache_folder(), path.parent:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # Written aside and renamed, so that another process sees the whole entry or none of it.
-        with tempfile.TemporaryDirectory(dir=folder) as aside:
-            partial = Path(aside, name)
-            partial.write_bytes(hashlib.sha256(cubin).digest() + cubin)
-            partial.replace(folder / name)
+    with tempfile.TemporaryDirectory(dir=path.parent) as aside:
+        partial = Path(aside, path.name)
+        partial.write_bytes(content)
+        partial.replace(path)
 
 
 def _source_digest() -> str:

@@ -1,22 +1,18 @@
 """Compiles a kernel with Numba. Importing this takes seconds, so only a cache miss does it."""
 
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 from ..language import _numba  # first: it makes numba-cuda importable under NumPy 2.5
 from ..language.declarations import Config, Kernel
+from ._cubins import Compiled
 
 # isort: split
 from cuda.core import Linker, LinkerOptions, ObjectCode
 from numba import cuda
 from numba.cuda import types
 from numba.cuda.core.compiler_lock import global_compiler_lock
-
-
-class Compiled(NamedTuple):
-    cubin: bytes
-    log: str  # the linker's: registers, spills and warnings
 
 
 def compile_cubin(kernel: Kernel, config: Config, capability: tuple[int, int]) -> Compiled:

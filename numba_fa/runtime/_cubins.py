@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
-from ..language.declarations import Config, Kernel
+from ..language.declarations import EDITED_FILES, Config, Kernel
 from . import _cache
 from ._tools import INSTALL_HINT, numba_is_simulating
 
@@ -11,21 +12,43 @@ from ._tools import INSTALL_HINT, numba_is_simulating
 _MISSING_LIBRARY_ERRORS = ("DynamicLibNotFoundError", "NvvmSupportError", "NvrtcSupportError")
 
 
+class Compiled(NamedTuple):
+    cubin: bytes
+    log: str  # the linker's: registers, spills and warnings
+
+
 def get_cubin(kernel: Kernel, config: Config, capability: tuple[int, int]) -> bytes:
-    name = _cache.entry_name(kernel, config, capability)
-    cubin = _cache.read(name)
-    if cubin is None:
+    return get_compiled(kernel, config, capability).cubin
+
+
+def get_compiled(kernel: Kernel, config: Config, capability: tuple[int, int]) -> Compiled:
+    compiled = read_compiled(kernel, config, capability)
+    if compiled is None:
         with compiler_required():
             from ._compile import compile_cubin
 
-            cubin = compile_cubin(kernel, config, capability).cubin
-        _cache.write(name, cubin)
-    return cubin
+            compiled = compile_cubin(kernel, config, capability)
+        entry = compiled.log.replace("\0", "").encode() + b"\0" + compiled.cubin
+        _cache.write(_cache.entry_name(kernel, config, capability), entry)
+    return compiled
+
+
+def read_compiled(kernel: Kernel, config: Config, capability: tuple[int, int]) -> Compiled | None:
+    entry = _cache.read(_cache.entry_name(kernel, config, capability))
+    if entry is None:
+        return None
+    log, _, cubin = entry.partition(b"\0")
+    return Compiled(cubin, log.decode())
 
 
 @contextmanager
 def compiler_required() -> Iterator[None]:
     """Turn the ways in which the compiler can be absent into an error that says what to do."""
+    if EDITED_FILES:  # every cache would keep the edit for good
+        raise RuntimeError(
+            f"{min(EDITED_FILES)} is being edited, which is for the simulator alone; "
+            'pass backend="simulator"'
+        )
     if numba_is_simulating():
         raise RuntimeError(
             "Numba cannot compile for a GPU while NUMBA_ENABLE_CUDASIM is set; unset it, "

@@ -108,6 +108,11 @@ def load_function(cubin: bytes, device: int, shared_bytes: int) -> Any:
     return function
 
 
+def wait_for_device(device: int) -> None:
+    with on_device(device):
+        checked(driver.cuCtxSynchronize())
+
+
 def order_streams(device: int, first: int, then: int) -> None:
     """Make stream `then` wait for what is now in stream `first`. The host does not wait."""
     with on_device(device):

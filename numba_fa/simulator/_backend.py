@@ -8,18 +8,21 @@ import numpy as np
 
 from .._work import Launch, Runner, Work
 from ..config._gpu import Gpu
+from ..kernels.copy import copy_rows
 from ..language.memory import Pointer
 from ..language.types import TENSOR_MAP, MachineType, map_fields
-from ._memory import CheckedMemory
-from ._scheduler import Block
+from . import _settings
+from ._memory import GlobalMemory
+from ._scheduler import run_grid
 
 SIMULATED_GPU = Gpu("the simulated H100", (9, 0), 227 * 1024, 132, 50 * 2**20)
 
 
 def prepare(work: Work) -> Runner:
     def run(addresses: Sequence[int], stream: int) -> None:
+        profiler = _settings.current.get().profiler
         buffers = [
-            CheckedMemory.of_host(f"buffer {number}", address, span)
+            GlobalMemory.at(f"buffer {number}", address, span, profiler)
             for number, (address, span) in enumerate(zip(addresses, work.spans, strict=True))
         ]
         for launch in work.launches:
@@ -28,7 +31,7 @@ def prepare(work: Work) -> Runner:
     return run
 
 
-def _run_launch(launch: Launch, addresses: Sequence[int], buffers: list[CheckedMemory]) -> None:
+def _run_launch(launch: Launch, addresses: Sequence[int], buffers: list[GlobalMemory]) -> None:
     config = launch.config
 
     def as_kernel_sees_it(kind: MachineType, value: Any) -> Any:
@@ -42,5 +45,7 @@ def _run_launch(launch: Launch, addresses: Sequence[int], buffers: list[CheckedM
         return dtype.type(value) if dtype.kind == "f" else int(dtype.type(value))
 
     body = partial(launch.kernel, config, map_fields(as_kernel_sees_it, launch.arguments))
-    for index in range(launch.blocks):
-        Block(index, launch.blocks, config.threads, config.shared_bytes).run(body)
+    settings = _settings.current.get()
+    if launch.kernel is copy_rows:  # nobody who debugs attention means this one
+        settings = settings._replace(debugged=None)
+    run_grid(body, launch.blocks, config.threads, config.shared_bytes, settings)

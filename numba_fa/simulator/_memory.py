@@ -1,61 +1,36 @@
-"""Global and shared memory, with every access checked for bounds and alignment."""
+"""Global and shared memory, with every access checked."""
 
 import ctypes
-from typing import Any
+import sys
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..language.memory import Transfer
 from ..language.threads import SimulationError
+from ._counts import Profiler
+from ._races import RaceDetector
+
+# Sectors are counted as if a buffer began on one, as on a GPU. The host's begin on 16 bytes.
+_HOST_ALIGNMENT = 16
 
 
-class CheckedMemory:
-    """Implements `language.memory.Memory`."""
+class _CheckedMemory:
+    """Knows its bounds, and that an access must be aligned to its size."""
 
-    def __init__(self, name: str, start: int, content: NDArray[np.uint8]) -> None:
+    def __init__(
+        self, name: str, start: int, content: NDArray[np.uint8], profiler: Profiler | None
+    ) -> None:
         self._name = name
         self._start = start
         self._content = content
         self._bytes = content.data
         self._size = len(content)
+        self._profiler = profiler
 
-    @classmethod
-    def shared(cls, size: int) -> "CheckedMemory":
-        # All ones is a NaN in every float type, so a value that was never written shows.
-        return cls("shared memory", 0, np.full(size, 0xFF, np.uint8))
-
-    @classmethod
-    def of_host(cls, name: str, address: int, span: range) -> "CheckedMemory":
-        """The caller's own array, in place."""
-        start = address + span.start
-        content = (ctypes.c_uint8 * len(span)).from_address(start)
-        return cls(name, start, np.ctypeslib.as_array(content))
-
-    def load(self, address: int, dtype: np.dtype[Any]) -> Any:
-        return np.frombuffer(self._bytes, dtype, 1, self._offset(address, dtype.itemsize))[0]
-
-    def store(self, address: int, dtype: np.dtype[Any], value: Any) -> None:
-        np.frombuffer(self._bytes, dtype, 1, self._offset(address, dtype.itemsize))[0] = value
-
-    def read(self, address: int, size: int) -> bytes:
-        offset = self._offset(address, size)
-        return self._bytes[offset : offset + size].tobytes()
-
-    def write(self, address: int, data: bytes) -> None:
-        offset = self._offset(address, len(data))
-        self._bytes[offset : offset + len(data)] = data
-
-    def read_chunks(self, addresses: NDArray[Any]) -> NDArray[np.uint8]:
-        return self._content[self._chunk_offsets(addresses)]
-
-    def write_chunks(self, addresses: NDArray[Any], chunks: NDArray[np.uint8]) -> None:
-        self._content[self._chunk_offsets(addresses)] = chunks
-
-    def _chunk_offsets(self, addresses: NDArray[Any]) -> NDArray[Any]:
-        offsets = addresses - self._start
-        for faulty in addresses[(offsets < 0) | (offsets > self._size - 16) | (addresses % 16 > 0)]:
-            self._offset(int(faulty), 16)
-        return offsets[:, None] + np.arange(16)
+    def __str__(self) -> str:
+        return f"{self._name} ({self._size} bytes)"
 
     def _offset(self, address: int, size: int) -> int:
         offset = address - self._start
@@ -63,7 +38,117 @@ class CheckedMemory:
             raise SimulationError(f"out of bounds: {size} bytes at offset {offset} of {self}")
         if address % size:
             raise SimulationError(f"misaligned: {size} bytes at offset {offset} of {self}")
+        return int(offset)
+
+    def _chunk_offsets(self, addresses: NDArray[Any]) -> NDArray[Any]:
+        offsets = addresses - self._start
+        for faulty in addresses[(offsets < 0) | (offsets > self._size - 16) | (addresses % 16 > 0)]:
+            self._offset(int(faulty), 16)
+        return offsets[:, None] + np.arange(16)
+
+
+class GlobalMemory(_CheckedMemory):
+    """One of the caller's arrays, in place. Implements `language.memory.Memory`."""
+
+    @classmethod
+    def at(cls, name: str, address: int, span: range, profiler: Profiler | None) -> "GlobalMemory":
+        start = address + span.start
+        content = (ctypes.c_uint8 * len(span)).from_address(start)
+        return cls(name, start, np.ctypeslib.as_array(content), profiler)
+
+    def load(self, address: int, dtype: np.dtype[Any]) -> Any:
+        return np.frombuffer(self.read(address, dtype.itemsize), dtype)[0]
+
+    def store(self, address: int, dtype: np.dtype[Any], value: Any) -> None:
+        self.write(address, dtype.type(value).tobytes())
+
+    def read(self, address: int, size: int, valid: int = True) -> bytes:
+        if self._profiler:
+            self._profiler.note(False, False, self._as_on_a_gpu(address), size, valid)
+        if not valid:
+            return bytes(size)
+        offset = self._offset(address, size)
+        return self._bytes[offset : offset + size].tobytes()
+
+    def write(self, address: int, data: bytes, valid: int = True) -> None:
+        if self._profiler:
+            self._profiler.note(False, True, self._as_on_a_gpu(address), len(data), valid)
+        if valid:
+            if self._bytes.readonly:
+                raise SimulationError(f"a write to {self}, which is read-only")
+            offset = self._offset(address, len(data))
+            self._bytes[offset : offset + len(data)] = data
+
+    def read_chunks(self, addresses: NDArray[Any]) -> NDArray[np.uint8]:
+        if self._profiler:
+            self._profiler.note_bulk_read(self._as_on_a_gpu(addresses))
+        return self._content[self._chunk_offsets(addresses)]
+
+    def _needs_shared(self, *_: Any) -> NoReturn:
+        raise SimulationError(f"this instruction needs a pointer to shared memory, not to {self}")
+
+    start_write = start_read_chunks = start_write_chunks = _needs_shared
+
+    def _as_on_a_gpu(self, address: Any) -> Any:
+        return address - self._start // _HOST_ALIGNMENT * _HOST_ALIGNMENT
+
+
+class SharedMemory(_CheckedMemory):
+    """Implements `language.memory.Memory`.
+
+    What goes on in the background is done at once: the race detector lets nobody look too soon.
+    """
+
+    def __init__(self, size: int, profiler: Profiler | None) -> None:
+        super().__init__("shared memory", 0, np.zeros(size, np.uint8), profiler)
+        self._races = RaceDetector(size)
+        self._views: dict[np.dtype[Any], NDArray[Any]] = {}
+
+    def load(self, address: int, dtype: np.dtype[Any]) -> Any:
+        return self._view(dtype)[self._note_read(address, dtype.itemsize) // dtype.itemsize]
+
+    def store(self, address: int, dtype: np.dtype[Any], value: Any) -> None:
+        self.write(address, dtype.type(value).tobytes())
+
+    def read(self, address: int, size: int, valid: int = True) -> bytes:
+        if not valid:
+            return bytes(size)
+        offset = self._note_read(address, size)
+        return self._bytes[offset : offset + size].tobytes()
+
+    def write(self, address: int, data: bytes, valid: int = True) -> None:
+        if valid:
+            self._write(address, data, in_background=False)
+
+    def start_write(self, address: int, data: bytes) -> Transfer:
+        return self._write(address, data, in_background=True)
+
+    def read_chunks(self, addresses: NDArray[Any]) -> NoReturn:
+        raise SimulationError("this instruction needs a pointer to global memory")
+
+    def start_read_chunks(self, addresses: NDArray[Any]) -> tuple[NDArray[np.uint8], Transfer]:
+        chunks = self._content[self._chunk_offsets(addresses)]
+        return chunks, self._races.start_read_chunks((addresses >> 4).tolist())
+
+    def start_write_chunks(self, addresses: NDArray[Any], data: NDArray[np.uint8]) -> Transfer:
+        self._content[self._chunk_offsets(addresses)] = data
+        return self._races.start_write_chunks((addresses >> 4).tolist())
+
+    def _note_read(self, address: int, size: int) -> int:
+        offset = self._offset(address, size)
+        self._races.read(offset, size, sys._getframe(3))  # past a `Pointer` or an instruction
+        if self._profiler:
+            self._profiler.note(True, False, offset, size, True)
         return offset
 
-    def __str__(self) -> str:
-        return f"{self._name} ({self._size} bytes)"
+    def _write(self, address: int, data: bytes, in_background: bool) -> Transfer:
+        offset = self._offset(address, len(data))
+        self._bytes[offset : offset + len(data)] = data
+        if self._profiler:
+            self._profiler.note(True, True, offset, len(data), True)
+        return self._races.write(offset, len(data), in_background)
+
+    def _view(self, dtype: np.dtype[Any]) -> NDArray[Any]:
+        if dtype not in self._views:
+            self._views[dtype] = np.frombuffer(self._bytes, dtype, self._size // dtype.itemsize)
+        return self._views[dtype]

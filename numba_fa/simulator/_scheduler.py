@@ -1,132 +1,168 @@
-"""Runs the threads of one block.
+"""Runs the blocks of a launch, one after another, and decides which warp of each goes next."""
 
-A thread runs until it must meet others: at a shuffle, a tensor-core instruction or a barrier. The
-last to arrive does the collective's work and wakes the rest. A warp keeps the CPU for as long as it
-can, so warps drift as far apart as the barriers allow, and a missing barrier changes the result.
-"""
-
-from collections import defaultdict, deque
-from collections.abc import Callable
+import gc
+import random
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
 from typing import Any
 
-import numpy as np
-from greenlet import greenlet
-
 from ..language.memory import Memory
-from ..language.threads import Collective, SimulationError, running
-from ._memory import CheckedMemory
+from ..language.threads import SimulationError, running
+from ._clocks import Signal
+from ._memory import SharedMemory
+from ._places import Place, runs
+from ._settings import Settings
+from ._threads import SimulatedThread, Warp, name_of
+
+
+def run_grid(
+    body: Callable[[], None], blocks: int, threads: int, shared_bytes: int, settings: Settings
+) -> None:
+    if settings.debugged and not (settings.debugged[0] < blocks and settings.debugged[1] < threads):
+        raise ValueError(
+            f"debug_block is {settings.debugged[0]} and debug_thread is {settings.debugged[1]}, "
+            f"but the launch has blocks 0 to {blocks - 1} and threads 0 to {threads - 1}"
+        )
+    for index in range(blocks):
+        with _no_garbage_collection():
+            Block(index, blocks, threads, shared_bytes, settings).run(body)
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """It would take a third of the time, searching the race detector's records in vain."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Block:
     """Implements `language.threads.Block`."""
 
-    def __init__(self, index: int, count: int, threads: int, shared_bytes: int) -> None:
+    def __init__(
+        self, index: int, blocks: int, threads: int, shared_bytes: int, settings: Settings
+    ) -> None:
         self.index = index
-        self.count = count
+        self.count = blocks
         self.size = threads
-        self.shared: Memory = CheckedMemory.shared(shared_bytes)
+        self.shared: Memory = SharedMemory(shared_bytes, settings.profiler)
         self.state: dict[Any, Any] = {}
-        self.ready: deque[SimulatedThread] = deque()
-        self.at_barrier: list[SimulatedThread] = []
         self.waiting: list[tuple[SimulatedThread, Callable[[], bool]]] = []
+        self.trace = sys.gettrace()  # for all threads, as a coverage tool's is
+        self._settings = settings
+        self._random = random.Random(f"{settings.seed} {index}")
+        self._signal_numbers = count()
+        self.barrier = self.new_signal()
+        self._at_barrier = 0
+        self._warps = [Warp(self, i) for i in range(threads // 32)]
+
+    def new_signal(self) -> Signal:
+        return Signal(next(self._signal_numbers), self.size)
+
+    def count_tensor_instructions(self, count: int) -> None:
+        if self._settings.profiler:
+            self._settings.profiler.counts.tensor_instructions += count
+
+    def has_met(self, warp: Warp) -> None:
+        warp.ready.extend(warp.lanes)
+        self._settle_counts(warp)
+
+    def arrive_at_barrier(self) -> None:
+        self.barrier.arrive()
+        self._at_barrier += 1
+        if self._at_barrier == self.size:
+            self._at_barrier = 0
+            self.barrier.fire()
+            for warp in self._warps:
+                warp.ready.extend(warp.lanes)
 
     def run(self, body: Callable[[], None]) -> None:
-        warps = [_Warp() for _ in range(self.size // 32)]
-        threads = [SimulatedThread(self, warps[i // 32], i, body) for i in range(self.size)]
-        self.ready.extend(threads)
-        while self.ready or self._wake():
-            thread = running.thread = self.ready.popleft()
-            try:
-                thread.coroutine.switch()
-            except Exception as error:
-                error.add_note(f"in simulated thread {thread.index} of block {self.index}")
-                raise
-        if not all(thread.coroutine.dead for thread in threads):
-            raise SimulationError(f"deadlock in block {self.index}: {_who_waits(threads)}")
+        threads = [SimulatedThread(self, self._warps[i // 32], i, body) for i in range(self.size)]
+        for thread in threads:
+            thread.warp.lanes.append(thread)
+        if self._settings.debugged and self._settings.debugged[0] == self.index:
+            from ._debugger import attach
 
-    def _wake(self) -> bool:
-        """Ready the threads whose conditions have come true. Returns whether there are any."""
+            attach(threads[self._settings.debugged[1]])
+        for warp in self._warps:
+            warp.ready.extend(warp.lanes)
+
+        try:
+            self._run_warps()
+            if stuck := [thread for thread in threads if not thread.coroutine.dead]:
+                guilty, message = _explain_stall(threads, stuck)
+                running.thread = guilty
+                guilty.coroutine.throw(SimulationError(message))
+        finally:
+            for thread in threads:
+                thread.coroutine.throw()  # a waiting greenlet in a cycle would never be freed
+            for warp in self._warps:
+                self._settle_counts(warp)
+            self.shared = SharedMemory(
+                0, None
+            )  # frees its records now, though cycles hold the rest
+
+    def _run_warps(self) -> None:
+        last = -1
+        while warps := [warp for warp in self._warps if warp.ready] or self._wake():
+            warp = self._choose(warps, last)
+            last = warp.index
+            for _ in range(len(warp.ready)):  # each lane up to its next meeting
+                if warp.ready:  # a debugger may have taken some there
+                    warp.ready.popleft().resume()
+
+    def _choose(self, warps: list[Warp], last: int) -> Warp:
+        match self._settings.warp_order:
+            case "ascending":
+                return warps[0]
+            case "descending":
+                return warps[-1]
+            case "lockstep":
+                return next((warp for warp in warps if warp.index > last), warps[0])
+        return self._random.choice(warps)
+
+    def _wake(self) -> list[Warp]:
+        """Ready the threads whose conditions have come true, and return their warps."""
         waiting, self.waiting = self.waiting, []
         for thread, condition in waiting:
             if condition():
-                self.ready.append(thread)
+                thread.warp.ready.append(thread)
             else:
                 self.waiting.append((thread, condition))
-        return bool(self.ready)
+        return [warp for warp in self._warps if warp.ready]
+
+    def _settle_counts(self, warp: Warp) -> None:
+        if self._settings.profiler:
+            self._settings.profiler.settle(warp.index)
 
 
-class _Warp:
-    """The lanes that have reached a collective, and what they brought."""
-
-    def __init__(self) -> None:
-        self.collective: Collective | None = None
-        self.arrived: list[SimulatedThread] = []
-        self.operands: list[tuple[Any, ...]] = [()] * 32
-        self.results: Any = None
-
-
-class SimulatedThread:
-    """Implements `language.threads.Thread`."""
-
-    def __init__(self, block: Block, warp: _Warp, index: int, body: Callable[[], None]) -> None:
-        self.index = index
-        self.block = block
-        self.state: dict[str, Any] = {}
-        self.waits_for: str | Callable[[], str] = ""
-        self.coroutine = greenlet(np.errstate(all="ignore")(body))  # a GPU raises no warnings
-        self._scheduler = greenlet.getcurrent()
-        self._warp = warp
-
-    def with_warp(self, collective: Collective, *operands: Any) -> Any:
-        warp, lane = self._warp, self.index % 32
-        if warp.arrived and warp.collective is not collective:
-            other = warp.arrived[0]
-            raise SimulationError(
-                f"divergent warp: thread {self.index} is at {_name(collective)}, "
-                f"and thread {other.index} at {_name(warp.collective)}"
+def _explain_stall(
+    threads: list[SimulatedThread], stuck: list[SimulatedThread]
+) -> tuple[SimulatedThread, str]:
+    """The thread to stop at, and who waits for what."""
+    for thread in stuck:
+        warp = thread.warp
+        if warp.arrived and (ended := [lane.index for lane in warp.lanes if lane.coroutine.dead]):
+            return warp.arrived[0], (
+                f"divergent warp: threads {runs(lane.index for lane in warp.arrived)} wait at a "
+                f"{name_of(warp.collective)} for threads {runs(ended)}, which have ended"
             )
-        warp.collective = collective
-        warp.operands[lane] = operands
-        warp.arrived.append(self)
-        if len(warp.arrived) == 32:
-            warp.results = collective(*zip(*warp.operands, strict=True))
-            self.block.ready.extendleft(reversed(warp.arrived))
-            warp.arrived = []
-        self._pause("the rest of their warp")
-        return None if warp.results is None else warp.results[lane]
 
-    def wait_for_block(self) -> None:
-        block = self.block
-        block.at_barrier.append(self)
-        if len(block.at_barrier) == block.size:
-            block.ready.extend(block.at_barrier)
-            block.at_barrier = []
-        self._pause("the rest of the block")
-
-    def wait_until(self, condition: Callable[[], bool], what: Callable[[], str]) -> None:
-        if not condition():
-            self.block.waiting.append((self, condition))
-            self._pause(what)
-
-    def _pause(self, waits_for: str | Callable[[], str]) -> None:
-        self.waits_for = waits_for
-        self._scheduler.switch()
-
-
-def _name(collective: Any) -> str:
-    return str(collective.__name__).lstrip("_")
-
-
-def _who_waits(threads: list[SimulatedThread]) -> str:
     groups = defaultdict(list)
     for thread in threads:
-        what = thread.waits_for if isinstance(thread.waits_for, str) else thread.waits_for()
-        groups["have ended" if thread.coroutine.dead else f"wait for {what}"].append(thread.index)
-    return "; ".join(f"threads {_runs(indices)} {state}" for state, indices in groups.items())
-
-
-def _runs(indices: list[int]) -> str:
-    """[0, 1, 2, 7] as "0-2, 7"."""
-    starts = [i for i in indices if i - 1 not in indices]
-    ends = [i for i in indices if i + 1 not in indices]
-    return ", ".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(starts, ends, strict=True))
+        if thread.coroutine.dead:
+            groups["have ended"].append(thread.index)
+        else:
+            what = thread.waits_for if isinstance(thread.waits_for, str) else thread.waits_for()
+            groups[f"wait for {what}, at\n{Place.of(thread.coroutine.gr_frame)}"].append(
+                thread.index
+            )
+    lines = [f"Threads {runs(indices)} {state}" for state, indices in groups.items()]
+    return stuck[0], "\n".join(["deadlock: no thread of the block can go on", *lines])

@@ -11,7 +11,7 @@ import pytest
 
 from numba_fa.kernels.copy import CopyConfig, copy_rows
 from numba_fa.runtime import _cache
-from numba_fa.runtime._cubins import get_cubin
+from numba_fa.runtime._cubins import Compiled, get_cubin
 
 CONFIG = CopyConfig.for_bytes(2, 2)
 
@@ -29,7 +29,7 @@ def compiles(monkeypatch):
 
     def compile_cubin(*args):
         calls.append(args)
-        return SimpleNamespace(cubin=b"machine code")
+        return Compiled(b"machine code", "log")
 
     compiler = SimpleNamespace(compile_cubin=compile_cubin)
     monkeypatch.setitem(sys.modules, "numba_fa.runtime._compile", compiler)

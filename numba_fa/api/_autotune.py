@@ -1,0 +1,151 @@
+"""`numba_fa.autotune`."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from typing import Any, Literal
+
+from .._timing import Repeater, repeat, seconds_per_call
+from ..arrays._layout import HOST
+from ..arrays._operands import Operands
+from ..config import KernelConfig, Specialisation
+from ..config._gpu import Gpu
+from ..config._search import Complete, neighbours, tilings
+from ..runtime import _winners
+from ..runtime._tools import INSTALL_HINT, require_gpu
+from ..runtime._workers import compile_all
+from ._attention import attention
+from ._forward import KERNELS, plan_forward
+from ._request import Options, Request, check_request
+
+_QUICK_SECONDS = 0.02
+_FINALISTS = 3
+_LEAST_GAIN = 1.01  # less is noise
+_MOST_SWITCH_CHANGES = 3
+
+Fastest = Callable[[list[Specialisation]], Specialisation]
+
+
+def autotune(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    scale: float | None = None,
+    causal: bool | Literal["bottom_right", "top_left"] = False,
+    layout: Literal["bshd", "bhsd"] = "bshd",
+    config: KernelConfig | None = None,
+    refresh: bool = False,
+    progress: bool = True,
+) -> KernelConfig:
+    """The fastest config for `attention` with these arguments. Pass it there as `config`.
+
+    The winner is remembered on disk for this GPU and problems like this one, so only the first
+    call searches. That compiles and times some dozens of kernels, and waits for the GPU.
+
+    Args:
+        q, k, v, scale, causal, layout: As for `attention`. The arrays must be on a GPU.
+        config: Fields that are set stay fixed, and the others are searched.
+        refresh: Search even if a winner is remembered.
+        progress: Show a progress bar on standard error.
+    """
+    for name, flag in ("refresh", refresh), ("progress", progress):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} is {flag!r}; use True or False")
+    options = Options(scale, causal, layout, False, config)
+    request = check_request(Operands((q, k, v), None).descriptions, options)
+    if request.q.device == HOST:
+        raise TypeError("q is on the host, and only a GPU can be timed; pass arrays on a GPU")
+    if 0 in (request.q.size, request.k.size):
+        raise ValueError(
+            f"q is {request.q.shape} and k is {request.k.shape}; pass some work to time"
+        )
+    require_gpu()
+    from ..runtime._driver import describe_device, wait_for_device
+
+    gpu = describe_device(request.q.device)
+
+    def complete(config: KernelConfig) -> Specialisation:
+        return plan_forward(request._replace(config=config), gpu).config
+
+    problem = problem_class(request, gpu)
+    if not refresh and (winner := _winners.recall(problem)):
+        with suppress(ValueError):  # tuned by a release with other limits
+            return complete(winner).as_kernel_config()
+
+    def repeater(candidate: Specialisation) -> Repeater:
+        call = partial(attention, q, k, v, scale=scale, causal=causal, layout=layout)
+        run = partial(repeat, partial(call, config=candidate.as_kernel_config()))
+        return lambda times: _started(run(times))
+
+    wait = partial(wait_for_device, request.q.device)
+    fastest = partial(_fastest, gpu, repeater, wait, progress)
+    winner = search(request.config, complete, fastest).as_kernel_config()
+    _winners.remember(problem, winner)
+    return winner
+
+
+def problem_class(request: Request, gpu: Gpu) -> _winners.ProblemClass:
+    """What a winner is remembered by. Sizes are rounded up to powers of two."""
+    batch, queries, heads, head_dim = request.in_bshd_order(request.q).shape
+    _, keys, kv_heads, head_dim_v = request.in_bshd_order(request.v).shape
+    sizes = {"seq_q": queries, "seq_k": keys, "heads": batch * heads, "group": heads // kv_heads}
+    return {
+        "gpu": str(gpu),
+        "multiprocessors": gpu.multiprocessors,
+        "dtype": request.q.dtype,
+        "head_dim": head_dim,
+        "head_dim_v": head_dim_v,
+        "causal": request.causal is not None,
+        **{name: 1 << (size - 1).bit_length() for name, size in sizes.items()},
+        "fixed": _winners.given_fields(request.config),
+    }
+
+
+def search(fixed: KernelConfig, complete: Complete, fastest: Fastest) -> Specialisation:
+    """All tilings, and then one switch at a time for as long as that gains."""
+    best = fastest(tilings(fixed, complete))
+    for _ in range(_MOST_SWITCH_CHANGES):
+        best, before = fastest(neighbours(best, fixed, complete)), best
+        if best == before:
+            break
+    return best
+
+
+def _fastest(
+    gpu: Gpu,
+    repeater: Callable[[Specialisation], Repeater],
+    wait: Callable[[], None],
+    progress: bool,
+    candidates: list[Specialisation],
+) -> Specialisation:
+    """The first candidate, unless another clearly beats it."""
+    if len(candidates) == 1:
+        return candidates[0]
+    bar = partial(_progress_bar, total=len(candidates), shown=progress)
+    kernels = [(KERNELS[candidate.kernel], candidate) for candidate in candidates]
+    list(bar(compile_all(kernels, gpu.capability), "compiling"))
+
+    quick: dict[Specialisation, float] = {}
+    for candidate in bar(candidates, "timing"):
+        quick |= seconds_per_call({candidate: repeater(candidate)}, wait, _QUICK_SECONDS)
+    finalists = candidates[0], *sorted(quick, key=quick.__getitem__)[:_FINALISTS]
+    seconds = seconds_per_call({candidate: repeater(candidate) for candidate in finalists}, wait)
+    seconds[candidates[0]] /= _LEAST_GAIN
+    return min(seconds, key=seconds.__getitem__)
+
+
+def _started(result: Any) -> None:
+    """JAX starts its work some time after the call, so a wait for the GPU could come too soon."""
+    if hasattr(result, "block_until_ready"):
+        result.block_until_ready()
+
+
+def _progress_bar(items: Iterable[Any], stage: str, total: int, shown: bool) -> Iterable[Any]:
+    if not shown:
+        return items
+    try:
+        from tqdm.auto import tqdm
+    except ImportError as error:
+        raise RuntimeError(f"the progress bar needs tqdm: {INSTALL_HINT}") from error
+    return tqdm(items, f"autotune, {stage}", total, unit="config")

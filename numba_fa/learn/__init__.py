@@ -1,0 +1,74 @@
+"""The simulator as a debugger, and the words to write a kernel of your own in.
+
+Everything here runs on the CPU and needs no NVIDIA package. See docs/simulator.md.
+"""
+
+from ..kernels.fragments import column_of, max_across_lanes, row_of, sum_across_lanes
+from ..language.arithmetic import exp2, fma
+from ..language.memory import ptr, registers, reinterpret
+from ..language.threads import (
+    SimulationError,
+    any_lane,
+    block_count,
+    block_index,
+    from_lane,
+    from_lane_xor,
+    shared_memory,
+    sync_block,
+    sync_warp,
+    thread_index,
+)
+from ..ptx.ampere import (
+    cp_async,
+    cp_async_wait,
+    ldmatrix,
+    ldmatrix_transposed,
+    mma_bfloat16,
+    mma_float16,
+    pack_bfloat16,
+    pack_float16,
+)
+from ..ptx.hopper import mbarrier_arrive, mbarrier_init, mbarrier_try_wait
+from ..simulator._counts import Counts
+from ..simulator._matrices import as_matrix
+from ..simulator._settings import simulation
+from ._edits import edited
+from ._launch import launch
+
+__all__ = [
+    "Counts",
+    "SimulationError",
+    "any_lane",
+    "as_matrix",
+    "block_count",
+    "block_index",
+    "column_of",
+    "cp_async",
+    "cp_async_wait",
+    "edited",
+    "exp2",
+    "fma",
+    "from_lane",
+    "from_lane_xor",
+    "launch",
+    "ldmatrix",
+    "ldmatrix_transposed",
+    "max_across_lanes",
+    "mbarrier_arrive",
+    "mbarrier_init",
+    "mbarrier_try_wait",
+    "mma_bfloat16",
+    "mma_float16",
+    "pack_bfloat16",
+    "pack_float16",
+    "ptr",
+    "registers",
+    "reinterpret",
+    "row_of",
+    "shared_memory",
+    "simulation",
+    "sum_across_lanes",
+    "sync_block",
+    "sync_warp",
+    "thread_index",
+]

@@ -1,0 +1,94 @@
+"""`pdb` on one thread, with commands that look at its whole warp."""
+
+import pdb
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from ..language.threads import SimulationError, running
+from ._catch_up import CatchUp
+from ._matrices import assemble, assemble_rows
+from ._places import MACHINERY, kernel_frames
+from ._threads import SimulatedThread
+
+_SKIPPED = [*(f"numba_fa.{package}.*" for package in MACHINERY), "numpy*", "namedtuple_*"]
+
+
+def attach(thread: SimulatedThread) -> None:
+    """Make a thread that has not started stop at its first line."""
+    lanes, body = thread.warp.lanes, thread.body
+    lanes.sort(key=lambda lane: lane is not thread)  # so the others are never ahead of it
+
+    def debugged() -> None:
+        debugger = WarpDebugger(thread)
+        debugger.reset()
+        sys.settrace(debugger.trace_dispatch)
+        body()
+
+    thread.body = debugged
+
+
+class WarpDebugger(pdb.Pdb):
+    def __init__(self, thread: SimulatedThread) -> None:
+        super().__init__(skip=_SKIPPED, nosigint=True)
+        self.prompt = f"(thread {thread.index}) "
+        self._thread = thread
+        self._stop: tuple[FrameType, str] | None = None
+        self._others = CatchUp(thread)
+        self._lane_frames: list[FrameType] | None = None
+
+    def trace_dispatch(self, frame: FrameType, event: str, arg: Any) -> Any:
+        self._stop, self._lane_frames = (frame, event), None
+        return super().trace_dispatch(frame, event, arg)
+
+    def do_matrix(self, expression: str) -> None:
+        """matrix expression
+
+        Show the warp's fragments as an ordinary matrix, as `learn.as_matrix` does.
+        """
+        self._show(expression, assemble)
+
+    def do_rows(self, expression: str) -> None:
+        """rows expression
+
+        Show a value per row, such as softmax.row_max, with a column for each of a row's 4 lanes.
+        """
+        self._show(expression, assemble_rows)
+
+    def do_lanes(self, expression: str) -> None:
+        """lanes expression
+
+        Show the expression's value in each lane of the warp.
+        """
+        self._show(expression, lambda values: "\n".join(map("{:2}: {}".format, range(32), values)))
+
+    def _show(self, expression: str, combine: Callable[[list[Any]], Any]) -> None:
+        try:
+            result = combine(self._evaluate_in_all_lanes(expression))
+        except Exception as error:
+            self.error(f"{type(error).__name__}: {error}")
+            return
+        with np.printoptions(precision=3, suppress=True, linewidth=160, threshold=4096):
+            self.message(str(result))
+
+    def _evaluate_in_all_lanes(self, expression: str) -> list[Any]:
+        assert self._stop is not None
+        code = compile(expression, "<expression>", "eval")
+        own_frames = list(kernel_frames(self._stop[0]))
+        if self.curframe not in own_frames:
+            raise SimulationError("this frame is the simulator's; go down to the kernel's")
+        if self._lane_frames is None:
+            self._lane_frames = self._others.bring_to(*self._stop)
+
+        values, depth = [], own_frames.index(self.curframe)
+        lanes = sorted(self._thread.warp.lanes, key=lambda lane: lane.index)
+        try:
+            for running.thread, innermost in zip(lanes, self._lane_frames, strict=True):
+                frame = list(kernel_frames(innermost))[depth]
+                values.append(eval(code, {"np": np} | frame.f_globals, frame.f_locals))
+        finally:
+            running.thread = self._thread
+        return values
