@@ -22,3 +22,4 @@ def test_the_wheel_holds_every_source_file(tmp_path):
     expected = {path.relative_to(ROOT).as_posix() for path in sources if path.suffix != ".pyc"}
     assert packed == expected
     assert {"numba_fa/py.typed", "numba_fa/ptx/ampere.cu"} <= packed
+    assert {f"numba_fa/_trace/assets/{name}" for name in ("page.html", "main.js")} <= packed
