@@ -42,7 +42,7 @@ def compile_cubin(kernel: Kernel, config: Config, capability: tuple[int, int]) -
     )
     linker = Linker(ObjectCode.from_ltoir(code), *instructions, options=options)
     cubin = bytes(linker.link("cubin").code)
-    return Compiled(cubin, linker.get_info_log())
+    return Compiled(cubin, linker.get_info_log().replace("\0", ""))
 
 
 def jit_kernel(kernel: Kernel, config: Config, device: int) -> tuple[Any, Any]:

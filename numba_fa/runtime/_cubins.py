@@ -28,7 +28,7 @@ def get_compiled(kernel: Kernel, config: Config, capability: tuple[int, int]) ->
             from ._compile import compile_cubin
 
             compiled = compile_cubin(kernel, config, capability)
-        entry = compiled.log.replace("\0", "").encode() + b"\0" + compiled.cubin
+        entry = compiled.log.encode() + b"\0" + compiled.cubin
         _cache.write(_cache.entry_name(kernel, config, capability), entry)
     return compiled
 

@@ -34,7 +34,7 @@ def _fetch(kernel: Kernel, config: Config, capability: tuple[int, int]) -> Compi
         exchange = Path(folder, "exchange")
         exchange.write_bytes(pickle.dumps((kernel, config, capability)))
         worker = subprocess.run(
-            [sys.executable, "-P", "-m", __name__, exchange],
+            [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve()", exchange],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             capture_output=True,
         )
@@ -44,13 +44,11 @@ def _fetch(kernel: Kernel, config: Config, capability: tuple[int, int]) -> Compi
     raise RuntimeError(f"compiling {config} failed: {reason}")
 
 
-def _serve(exchange: Path) -> None:
+def serve() -> None:
+    """A worker's whole life."""
+    exchange = Path(sys.argv[1])
     try:
         compiled = get_compiled(*pickle.loads(exchange.read_bytes()))
     except RuntimeError as error:  # a missing library, which needs no traceback
         sys.exit(str(error))
     exchange.write_bytes(pickle.dumps(tuple(compiled)))
-
-
-if __name__ == "__main__":
-    _serve(Path(sys.argv[1]))

@@ -1,10 +1,10 @@
 """Counts what a profiler would: bank conflicts, global traffic and tensor-core instructions."""
 
-import sys
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, fields
+from itertools import zip_longest
 from types import FrameType
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,10 @@ from numpy.typing import NDArray
 from ..language.threads import running
 
 _BANKS, _SECTOR_BYTES = 32, 32
+
+Kind = Literal["shared", "global read", "global write"]
+IDLE = -1
+"""The address of a lane that takes no part."""
 
 
 @dataclass
@@ -51,15 +55,16 @@ class Profiler:
 
     def __init__(self, counts: Counts) -> None:
         self.counts = counts
-        self._visits: dict[int, Counter[Any]] = defaultdict(Counter)
-        self._requests: dict[int, dict[Any, dict[int, int]]] = defaultdict(dict)
+        # By warp, and then by kind and line: each lane's addresses.
+        self._logs: dict[int, dict[Any, list[list[int]]]] = defaultdict(dict)
 
-    def note(self, is_shared: bool, writes: bool, address: int, size: int, valid: int) -> None:
-        warp, lane = divmod(running.thread.index, 32)
-        site = is_shared, writes, size, _lines(sys._getframe(2))
-        visit = self._visits[warp][site, lane] = self._visits[warp][site, lane] + 1
-        if valid:
-            self._requests[warp].setdefault((site, visit), {})[lane] = address
+    def note(self, kind: Kind, address: int, size: int, frame: FrameType) -> None:
+        """An access by the running thread. Its address may be `IDLE`."""
+        thread, site = running.thread.index, (kind, size, id(frame.f_code), frame.f_lineno)
+        log = self._logs[thread // 32]
+        if site not in log:
+            log[site] = [[] for _ in range(32)]
+        log[site][thread % 32].append(address)
 
     def note_bulk_read(self, addresses: NDArray[Any]) -> None:
         self.counts.bytes_read += 16 * len(addresses)
@@ -67,34 +72,32 @@ class Profiler:
 
     def settle(self, warp: int) -> None:
         """The warp has met or ended, so its requests are complete."""
-        self._visits.pop(warp, None)
-        for ((is_shared, writes, size, _), _), lanes in self._requests.pop(warp, {}).items():
-            if is_shared:
-                self._count_passes(lanes, size)
+        for (kind, size, *_), lanes in self._logs.pop(warp, {}).items():
+            requests = np.array(list(zip_longest(*lanes, fillvalue=IDLE)))
+            if kind == "shared":
+                self._count_passes(requests, size)
                 continue
-            sectors = len({address // _SECTOR_BYTES for address in lanes.values()})
-            if writes:
-                self.counts.bytes_written += size * len(lanes)
+            total = size * int((requests != IDLE).sum())
+            sectors = len(_distinct(requests // _SECTOR_BYTES)[0])
+            if kind == "global write":
+                self.counts.bytes_written += total
                 self.counts.sectors_written += sectors
             else:
-                self.counts.bytes_read += size * len(lanes)
+                self.counts.bytes_read += total
                 self.counts.sectors_read += sectors
 
-    def _count_passes(self, lanes: dict[int, int], size: int) -> None:
+    def _count_passes(self, requests: NDArray[Any], size: int) -> None:
         """Wide accesses go half or a quarter of the warp at a time. Lanes may share a word."""
-        words_each = max(1, size // 4)
-        words = defaultdict(set)
-        for lane, address in lanes.items():
-            words[lane * words_each // 32].add(address // 4)  # the first word decides the rest
-        for wanted in words.values():
-            passes = max(Counter(word % _BANKS for word in wanted).values())
-            self.counts.shared_passes += passes
-            self.counts.bank_conflicts += passes - 1
+        groups = requests.reshape(-1, min(32, 4 * _BANKS // size))
+        group, words = _distinct(groups // 4)  # an access's first word decides for the others
+        demand = np.bincount(group * _BANKS + words % _BANKS, minlength=len(groups) * _BANKS)
+        passes = demand.reshape(-1, _BANKS).max(axis=1)
+        self.counts.shared_passes += int(passes.sum())
+        self.counts.bank_conflicts += int(passes.sum() - np.count_nonzero(passes))
 
 
-def _lines(frame: FrameType | None) -> tuple[int, ...]:
-    lines = []
-    while frame is not None:
-        lines.append(frame.f_lineno)
-        frame = frame.f_back
-    return tuple(lines)
+def _distinct(rows: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The row and the value of each number that is new in its row, and not `IDLE`."""
+    rows = np.sort(rows, axis=1)
+    is_new = np.diff(rows, axis=1, prepend=IDLE) > 0
+    return np.nonzero(is_new)[0], rows[is_new]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..language.threads import SimulationError, running
-from ._catch_up import CatchUp
+from ._catch_up import CatchUp, Stack
 from ._matrices import assemble, assemble_rows
 from ._places import MACHINERY, kernel_frames
 from ._threads import SimulatedThread
@@ -38,10 +38,10 @@ class WarpDebugger(pdb.Pdb):
         self._thread = thread
         self._stop: tuple[FrameType, str] | None = None
         self._others = CatchUp(thread)
-        self._lane_frames: list[FrameType] | None = None
+        self._stacks: list[Stack] | None = None
 
     def trace_dispatch(self, frame: FrameType, event: str, arg: Any) -> Any:
-        self._stop, self._lane_frames = (frame, event), None
+        self._stop, self._stacks = (frame, event), None
         return super().trace_dispatch(frame, event, arg)
 
     def do_matrix(self, expression: str) -> None:
@@ -80,14 +80,14 @@ class WarpDebugger(pdb.Pdb):
         own_frames = list(kernel_frames(self._stop[0]))
         if self.curframe not in own_frames:
             raise SimulationError("this frame is the simulator's; go down to the kernel's")
-        if self._lane_frames is None:
-            self._lane_frames = self._others.bring_to(*self._stop)
+        if self._stacks is None:
+            self._stacks = self._others.bring_to(*self._stop)
 
         values, depth = [], own_frames.index(self.curframe)
         lanes = sorted(self._thread.warp.lanes, key=lambda lane: lane.index)
         try:
-            for running.thread, innermost in zip(lanes, self._lane_frames, strict=True):
-                frame = list(kernel_frames(innermost))[depth]
+            for running.thread, stack in zip(lanes, self._stacks, strict=True):
+                frame = stack[depth]
                 values.append(eval(code, {"np": np} | frame.f_globals, frame.f_locals))
         finally:
             running.thread = self._thread

@@ -9,11 +9,14 @@ from numpy.typing import NDArray
 
 from ..language.memory import Transfer
 from ..language.threads import SimulationError
-from ._counts import Profiler
+from ._counts import IDLE, Kind, Profiler
 from ._races import RaceDetector
 
 # Sectors are counted as if a buffer began on one, as on a GPU. The host's begin on 16 bytes.
 _HOST_ALIGNMENT = 16
+
+# From a private method: past a public one, and past a `Pointer`'s or an instruction's body.
+_KERNEL_DEPTH = 3
 
 
 class _CheckedMemory:
@@ -57,27 +60,16 @@ class GlobalMemory(_CheckedMemory):
         return cls(name, start, np.ctypeslib.as_array(content), profiler)
 
     def load(self, address: int, dtype: np.dtype[Any]) -> Any:
-        return np.frombuffer(self.read(address, dtype.itemsize), dtype)[0]
+        return np.frombuffer(self._access("global read", address, dtype.itemsize, True), dtype)[0]
 
     def store(self, address: int, dtype: np.dtype[Any], value: Any) -> None:
-        self.write(address, dtype.type(value).tobytes())
+        self._access("global write", address, dtype.itemsize, True)[:] = dtype.type(value).tobytes()
 
     def read(self, address: int, size: int, valid: int = True) -> bytes:
-        if self._profiler:
-            self._profiler.note(False, False, self._as_on_a_gpu(address), size, valid)
-        if not valid:
-            return bytes(size)
-        offset = self._offset(address, size)
-        return self._bytes[offset : offset + size].tobytes()
+        return bytes(self._access("global read", address, size, valid))
 
     def write(self, address: int, data: bytes, valid: int = True) -> None:
-        if self._profiler:
-            self._profiler.note(False, True, self._as_on_a_gpu(address), len(data), valid)
-        if valid:
-            if self._bytes.readonly:
-                raise SimulationError(f"a write to {self}, which is read-only")
-            offset = self._offset(address, len(data))
-            self._bytes[offset : offset + len(data)] = data
+        self._access("global write", address, len(data), valid)[:] = data
 
     def read_chunks(self, addresses: NDArray[Any]) -> NDArray[np.uint8]:
         if self._profiler:
@@ -88,6 +80,18 @@ class GlobalMemory(_CheckedMemory):
         raise SimulationError(f"this instruction needs a pointer to shared memory, not to {self}")
 
     start_write = start_read_chunks = start_write_chunks = _needs_shared
+
+    def _access(self, kind: Kind, address: int, size: int, valid: int) -> Any:
+        """The bytes, or zeros that belong to nothing."""
+        if self._profiler:
+            counted = self._as_on_a_gpu(address) if valid else IDLE
+            self._profiler.note(kind, counted, size, sys._getframe(_KERNEL_DEPTH))
+        if not valid:
+            return bytearray(size)
+        if kind == "global write" and self._bytes.readonly:
+            raise SimulationError(f"a write to {self}, which is read-only")
+        offset = self._offset(address, size)
+        return self._bytes[offset : offset + size]
 
     def _as_on_a_gpu(self, address: Any) -> Any:
         return address - self._start // _HOST_ALIGNMENT * _HOST_ALIGNMENT
@@ -108,7 +112,7 @@ class SharedMemory(_CheckedMemory):
         return self._view(dtype)[self._note_read(address, dtype.itemsize) // dtype.itemsize]
 
     def store(self, address: int, dtype: np.dtype[Any], value: Any) -> None:
-        self.write(address, dtype.type(value).tobytes())
+        self._write(address, dtype.type(value).tobytes(), in_background=False)
 
     def read(self, address: int, size: int, valid: int = True) -> bytes:
         if not valid:
@@ -135,17 +139,17 @@ class SharedMemory(_CheckedMemory):
         return self._races.start_write_chunks((addresses >> 4).tolist())
 
     def _note_read(self, address: int, size: int) -> int:
-        offset = self._offset(address, size)
-        self._races.read(offset, size, sys._getframe(3))  # past a `Pointer` or an instruction
+        offset, frame = self._offset(address, size), sys._getframe(_KERNEL_DEPTH)
+        self._races.read(offset, size, frame)
         if self._profiler:
-            self._profiler.note(True, False, offset, size, True)
+            self._profiler.note("shared", offset, size, frame)
         return offset
 
     def _write(self, address: int, data: bytes, in_background: bool) -> Transfer:
         offset = self._offset(address, len(data))
         self._bytes[offset : offset + len(data)] = data
         if self._profiler:
-            self._profiler.note(True, True, offset, len(data), True)
+            self._profiler.note("shared", offset, len(data), sys._getframe(_KERNEL_DEPTH))
         return self._races.write(offset, len(data), in_background)
 
     def _view(self, dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -113,14 +113,13 @@ def _check_order(earlier: Access, later: Access, clock: Clock, chunk: int) -> No
         fault, clash = "copy not awaited", f"while a copy by {other} may still be writing there"
     elif unawaited:
         fault, clash = "wgmma in flight", f"while a product of {other} may still be reading there"
-    elif earlier.writes:
-        fault, clash = "missing barrier after a write", f"which {other} wrote with no barrier since"
-    else:
-        fault, clash = "missing barrier after a read", f"which {other} read with no barrier since"
+    else:  # which of the two was meant to come first, only the author knows
+        verb = "writes" if earlier.writes else "reads"
+        fault, clash = "missing barrier", f"which {other} {verb} with no barrier between them"
     raise SimulationError(
         f"{fault}: thread {later.thread} {'writes' if later.writes else 'reads'} shared memory at "
         f"{_address(chunk, earlier.mask & later.mask)}, {clash}\n"
-        f"{other.capitalize()} {'started' if earlier.in_background else 'did'} that at\n"
+        f"{other.capitalize()} {'starts' if earlier.in_background else 'does'} that at\n"
         f"{earlier.place}"
     )
 

@@ -30,6 +30,18 @@ def test_is_frozen_and_hashable():
         ({"kernel": "wgmma", "block_q": 64}, ValueError, "two to four warpgroups"),
         ({"kernel": "wgmma", "block_q": 256, "warps": 8}, ValueError, "256 and 16"),
         ({"kernel": "mma", "block_k": 24}, ValueError, "block_k is 24.*multiple of 16"),
+        ({"swizzled": True, "block_k": 24}, ValueError, "multiple of 16"),
+        ({"swizzled": 1}, TypeError, "swizzled is 1; use True, False or None"),
+        ({"k_load_tiles": "whole"}, TypeError, 'use an integer, or "all"'),
+        ({"k_load_tiles": 0}, ValueError, 'use 1 to 256, or "all"'),
+        ({"block_k": "all"}, TypeError, "block_k is 'all'; use an integer, or None"),
+        ({"kernel": "wgmma", "swizzled": True}, ValueError, 'only "mma" has the switch swizzled'),
+        ({"kernel": "simple", "async_copy": False}, ValueError, 'only "mma" has'),
+        (
+            {"double_buffer_loads": True} | {f"{x}_load_tiles": "all" for x in "qkv"},
+            ValueError,
+            "no next batch",
+        ),
     ],
 )
 def test_refuses_what_could_never_work(fields, error, message):
@@ -53,6 +65,8 @@ def test_refuses_what_could_never_work(fields, error, message):
         (KernelConfig("wgmma", block_k=128), "sm_90", "float16", "bytes of shared memory"),
         (KernelConfig("wgmma", block_q=192), "sm_90", "float16", "registers per thread"),
         (KernelConfig(block_k=8), "sm_80", "float16", "multiple of 16"),
+        (KernelConfig(block_k=16, v_load_tiles=17), "sm_80", "float16", "use 1 to 16, or"),
+        (KernelConfig(swizzled=False), "sm_90", "float32", '"simple" and no switch'),
     ],
 )
 def test_refuses_what_does_not_suit_the_problem(config, gpu, dtype, message):
@@ -97,7 +111,10 @@ def test_fields_that_are_given_are_kept(fields, dim):
     assert dataclasses.asdict(config.as_kernel_config()).items() >= fields.items()
 
 
-@pytest.mark.parametrize(("fields", "kernel"), [({"block_q": 192}, "wgmma"), ({"warps": 4}, "mma")])
+@pytest.mark.parametrize(
+    ("fields", "kernel"),
+    [({"block_q": 192}, "wgmma"), ({"warps": 4}, "mma"), ({"swizzled": True}, "mma")],
+)
 def test_tile_sizes_alone_get_the_fastest_kernel_that_takes_them(fields, kernel):
     assert (
         specialise(KernelConfig(**fields), GPUS["sm_90"], "float16", 64, 64, True).kernel == kernel

@@ -1,16 +1,16 @@
 """What the simulator cannot show: what the compiler made of a kernel. Needs no GPU."""
 
 import re
-import shutil
-import subprocess
-from collections import Counter
-from importlib import metadata
+from dataclasses import replace
 
 import pytest
 
 from numba_fa import KernelConfig
 from numba_fa.api._forward import KERNELS
 from numba_fa.config._defaults import specialise
+from numba_fa.runtime import _resources
+from numba_fa.runtime._cubins import get_compiled
+from numba_fa.runtime._resources import count_matching as count
 
 from ..gpus import GPUS
 
@@ -20,37 +20,24 @@ pytestmark = pytest.mark.compiler
 SPILL_BUDGET = 128
 
 
-@pytest.fixture
-def build(tmp_path):
-    try:
-        files = metadata.files("nvidia-cuda-nvdisasm")
-        nvdisasm = next(file.locate() for file in files if file.name == "nvdisasm")
-    except metadata.PackageNotFoundError:
-        nvdisasm = shutil.which("nvdisasm") or pytest.skip("needs nvdisasm")
-
-    def compile_and_count(kernel, gpu, *problem):
-        from numba_fa.runtime._compile import compile_cubin
-
-        config = specialise(KernelConfig(kernel), GPUS[gpu], *problem)
-        cubin, log = compile_cubin(KERNELS[kernel], config, GPUS[gpu].capability)
-        (tmp_path / "kernel.cubin").write_bytes(cubin)
-        listing = subprocess.check_output([nvdisasm, "-c", tmp_path / "kernel.cubin"], text=True)
-        return config, Counter(re.findall(r"\*/\s+(?:@\S+ )?([A-Z][\w.]+)", listing)), log
-
-    return compile_and_count
+@pytest.fixture(autouse=True)
+def _needs_nvdisasm():
+    if not _resources.find_disassembler():
+        pytest.skip("needs nvdisasm")
 
 
-def count(instructions, pattern):
-    return sum(n for name, n in instructions.items() if re.match(pattern, name))
+def compile_for(config, gpu, *problem):
+    chosen = specialise(config, GPUS[gpu], *problem)
+    return chosen, get_compiled(KERNELS[chosen.kernel], chosen, GPUS[gpu].capability)
+
+
+def build(kernel, gpu, *problem):
+    config, compiled = compile_for(KernelConfig(kernel), gpu, *problem)
+    return config, _resources.count_opcodes(_resources.disassemble(compiled)), compiled
 
 
 def uses_float64(instructions):
     return count(instructions, r"D(ADD|MUL|FMA|SETP|MNMX)|.*\.F64|MUFU\.R\w+64H") > 0
-
-
-def local_bytes(log):
-    """Spills, and arrays that did not stay in registers."""
-    return max(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill stores)", log)))
 
 
 @pytest.mark.parametrize("gpu", ["sm_80", "sm_86", "sm_90"])
@@ -65,15 +52,15 @@ def local_bytes(log):
     ],
     ids=str,
 )
-def test_mma(build, gpu, problem):
-    config, instructions, log = build("mma", gpu, *problem)
+def test_mma(gpu, problem):
+    config, instructions, compiled = build("mma", gpu, *problem)
     products = config.m_tiles * config.block_k * (config.head_dim + config.head_dim_v) // (16 * 8)
     mma = "HMMA.16816.F32" + (".BF16" if config.dtype == "bfloat16" else "")
     assert instructions[mma] == products  # so both loops are unrolled, and only once
     assert count(instructions, "LDSM") > 0
     assert count(instructions, "LDGSTS") > 0
     assert not uses_float64(instructions)
-    assert local_bytes(log) <= SPILL_BUDGET
+    assert _resources.local_bytes(compiled) <= SPILL_BUDGET
 
 
 @pytest.mark.parametrize(
@@ -89,30 +76,67 @@ def test_mma(build, gpu, problem):
     ],
     ids=str,
 )
-def test_wgmma(build, problem):
-    config, instructions, log = build("wgmma", "sm_90", *problem)
+def test_wgmma(problem):
+    config, instructions, compiled = build("wgmma", "sm_90", *problem)
     assert count(instructions, "HGMMA") == config.qk_steps + config.pv_steps
     assert count(instructions, "UTMALDG") > 0
     assert count(instructions, "USETMAXREG") == 2
     # ptxas says so only here when it serialises the products or ignores setmaxnreg.
-    assert not re.findall(r"C75\d\d.*", log)
+    assert not re.findall(r"C75\d\d.*", compiled.log)
     assert count(instructions, "WARPGROUP.DEPBAR") == 2
     # The block must start with all the registers that its warpgroups will ask for.
-    at_start = int(re.search(r"Used (\d+) registers", log)[1])
+    at_start = _resources.registers_used(compiled)
     assert at_start * config.threads > 128 * config.groups * config.registers_available
     assert not uses_float64(instructions)
-    assert local_bytes(log) <= SPILL_BUDGET
+    assert _resources.local_bytes(compiled) <= SPILL_BUDGET
 
 
-def test_mma_compiles_for_newer_gpus(build):
+def test_mma_compiles_for_newer_gpus():
     _, instructions, _ = build("mma", "sm_120", "bfloat16", 128, 128, True)
     assert count(instructions, "HMMA") > 0
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
-def test_simple_needs_nothing_that_a_t4_lacks(build, dtype):
+def test_simple_needs_nothing_that_a_t4_lacks(dtype):
     _, instructions, _ = build("simple", "sm_75", dtype, 64, 64, True)
     assert count(instructions, "HMMA|LDSM|LDGSTS") == 0
     assert count(instructions, "SHFL") > 0
     assert count(instructions, "LDS") > 0
     assert uses_float64(instructions) == (dtype in ("float32", "float64"))
+
+
+@pytest.mark.parametrize(
+    ("change", "marks"),
+    [
+        ({"block_q": 128}, {"HMMA": 1}),
+        ({"block_k": 32}, {"HMMA": -1}),
+        ({"block_q": 128, "warps": 8}, {"LDGSTS": -1}),
+        ({"async_copy": False}, {"LDGSTS": -1, r"LDG\.": 1}),
+        ({"eager_load_blocks": False}, {"LDGSTS": -1}),
+        ({"swizzled": False}, {"LOP3": -1}),
+        ({"q_load_tiles": "all"}, {"BAR": 1}),
+        ({"k_load_tiles": "all"}, {}),
+        ({"v_load_tiles": "all"}, {}),
+        ({"double_buffer_loads": True}, {}),
+        ({"optimized_softmax": False}, {"VOTE": -1}),
+        ({"descending_keys": True}, {}),
+        ({"staged_output": False}, {"STS": -1, "STG": 1}),
+    ],
+    ids=str,
+)
+def test_each_switch_changes_the_machine_code(change, marks):
+    """`marks` says which instructions must become more frequent, or rarer.
+
+    ptxas moves each load a little ahead by itself, so only large batches are sure to show.
+    """
+    base = KernelConfig(block_q=64, block_k=64, warps=4, k_load_tiles=8, v_load_tiles=8)
+    before, after = (
+        compile_for(config, "sm_80", "float16", 128, 128, False)[1]
+        for config in (base, replace(base, **change))
+    )
+    old, new = map(_resources.disassemble, (before, after))
+    assert old != new
+    for pattern, direction in marks.items():
+        old_count, new_count = (count(_resources.count_opcodes(x), pattern) for x in (old, new))
+        assert (new_count - old_count) * direction > 0, pattern
+    assert _resources.local_bytes(after) <= SPILL_BUDGET  # so every index is still a constant

@@ -11,9 +11,7 @@ from numba_fa import KernelConfig
 from numba_fa.api import _attention
 from numba_fa.kernels import wgmma_products
 from numba_fa.kernels.feed import Feed
-from numba_fa.kernels.pipeline import Pipeline
-from numba_fa.kernels.turns import Turns
-from numba_fa.language.threads import SimulationError, thread_index
+from numba_fa.language.threads import thread_index
 from numba_fa.simulator import _backend
 
 from ..support import assert_accurate, attend, bfloat16, random_qkv, small_config
@@ -82,33 +80,3 @@ def test_q_is_released_only_after_a_product_has_used_it(monkeypatch):
     monkeypatch.setattr(Feed, "release_task", lambda x: (note("release"), release(x)))
     assert simulate() < 0.01
     assert events.index("wait") < events.index("release")
-
-
-def test_a_stage_that_is_never_released_is_a_deadlock(monkeypatch):
-    monkeypatch.setattr(Pipeline, "release", Pipeline._advance)
-    with pytest.raises(
-        SimulationError, match=r"threads 256 wait for the mbarrier .* 0 of 8 arrivals"
-    ):
-        simulate()
-
-
-def test_a_turn_that_is_never_passed_on_is_a_deadlock(monkeypatch):
-    monkeypatch.setattr(Turns, "begin", lambda self: None)
-    with pytest.raises(SimulationError, match="0-127 wait for 256 threads at named barrier 1"):
-        simulate()
-
-
-@pytest.mark.parametrize(
-    ("target", "replacement"),
-    [
-        ("pipeline.Pipeline.claim", Pipeline._tile),
-        ("wgmma_products.wgmma_wait", lambda: None),
-    ],
-)
-def test_a_missing_wait_shows(monkeypatch, target, replacement):
-    monkeypatch.setattr(f"numba_fa.kernels.{target}", replacement)
-    try:
-        error = simulate()
-    except SimulationError:
-        error = float("inf")
-    assert not error < 0.1

@@ -119,7 +119,18 @@ def chunk_kernel(config: Probe, arrays: Arrays):
     ampere.store_global_chunk(ptr(arrays.target, 8 * lane), ptr(words), lane < 30)
 
 
-def test_chunks_through_shared_memory(backend):
+def plain_chunk_kernel(config: Probe, arrays: Arrays):
+    lane, shared = thread_index(), shared_memory(np.uint16)
+    words = registers((4,), np.uint32(7))
+    ampere.load_global_chunk(ptr(words), ptr(arrays.source, 8 * lane), lane < 20)
+    ampere.store_shared_chunk(ptr(shared, 8 * lane), ptr(words))
+    sync_block()
+    ampere.load_shared_chunk(ptr(words), ptr(shared, 8 * (31 - lane)))
+    ampere.store_global_chunk(ptr(arrays.target, 8 * lane), ptr(words), lane < 30)
+
+
+@pytest.mark.parametrize("chunk_kernel", [chunk_kernel, plain_chunk_kernel])
+def test_chunks_through_shared_memory(backend, chunk_kernel):
     rows = np.arange(1, 161, dtype=np.uint16).reshape(20, 8)  # the other lanes point past its end
     result = probe(backend, chunk_kernel, Probe(np.uint16), rows, (32, 8))
     np.testing.assert_array_equal(result[::-1], np.pad(rows[2:], [(2, 12), (0, 0)]))

@@ -1,0 +1,49 @@
+"""What the compiler and the simulator can count without a GPU."""
+
+from collections.abc import Iterator
+
+from .. import LADDER, attention, learn
+from ..api._forward import KERNELS
+from ..config._gpu import Gpu
+from ..runtime import _resources
+from ..runtime._workers import compile_all
+from .problem import Problem, Steps
+from .table import Row, print_table
+
+_SIMULATED_TOKENS = 128
+_KINDS = {"tensor": "HG?MMA", "float": "F(ADD|MUL|FMA|MNMX)|MUFU", "memory": "LD[GSL]|ST[GSL]|UTMA"}
+
+
+def print_compiled(steps: Steps, problem: Problem, gpu: Gpu) -> None:
+    def rows() -> Iterator[Row]:
+        kernels = [(KERNELS[config.kernel], config) for config in steps.values()]
+        for name, compiled in zip(steps, compile_all(kernels, gpu.capability), strict=True):
+            room = _resources.registers_used(compiled), _resources.local_bytes(compiled)
+            opcodes = _resources.count_opcodes(_resources.disassemble(compiled))
+            counts = [_resources.count_matching(opcodes, kind) for kind in ("", *_KINDS.values())]
+            yield name, *room, steps[name].shared_bytes, *(n if opcodes else "-" for n in counts)
+
+    columns = "registers", "spilled bytes", "shared bytes", "instructions", *_KINDS
+    print_table(f"Compiled for {gpu}: {problem}", columns, rows())
+    if not _resources.find_disassembler():
+        print("\nCounting instructions needs nvdisasm: pip install nvidia-cuda-nvdisasm")
+
+
+def print_simulated(steps: Steps, problem: Problem) -> None:
+    def rows() -> Iterator[Row]:
+        inputs = problem.inputs(1, _SIMULATED_TOKENS, 1)
+        for name, config in steps.items():
+            with learn.simulation() as counts:
+                out = attention(
+                    *inputs, causal=problem.causal, config=LADDER[name], backend="simulator"
+                )
+            problem.check(name, out, inputs)
+            shared = config.shared_bytes, counts.shared_passes, counts.bank_conflicts
+            traffic = counts.bytes_read, counts.sectors_read, counts.sectors_written
+            yield name, counts.tensor_instructions, *shared, *traffic
+
+    columns = "tensor", "shared bytes", "shared passes", "conflicts", "bytes read", "sectors read"
+    title = (
+        f"Checked and counted in the simulator: one head of {_SIMULATED_TOKENS} tokens, {problem}"
+    )
+    print_table(title, (*columns, "sectors written"), rows())

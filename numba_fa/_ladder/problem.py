@@ -1,0 +1,47 @@
+"""The problem that every step of the ladder is given, and the check of its result."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from .. import LADDER, reference
+from ..config import Specialisation
+from ..config._defaults import specialise
+from ..config._gpu import Gpu
+
+Steps = dict[str, Specialisation]
+
+
+class Problem(NamedTuple):
+    dtype: str
+    head_dim: int
+    causal: bool
+
+    def steps(self, names: Iterable[str], gpu: Gpu) -> tuple[Steps, list[str]]:
+        """Those that run on `gpu`, and why the others do not."""
+        steps, reasons = {}, []
+        for name in names:
+            try:
+                steps[name] = specialise(
+                    LADDER[name], gpu, self.dtype, self.head_dim, self.head_dim, self.causal
+                )
+            except ValueError as error:
+                reasons.append(f'Left out "{name}": {str(error).removeprefix("config: ")}')
+        return steps, reasons
+
+    def inputs(self, batch: int, tokens: int, heads: int) -> Any:
+        shape = 3, batch, tokens, heads, self.head_dim
+        values = np.random.default_rng(0).standard_normal(shape, np.float32)
+        return values.astype(ml_dtypes.bfloat16 if self.dtype == "bfloat16" else np.float16)
+
+    def check(self, name: str, out: Any, inputs: Any) -> None:
+        """To one unit in the last place of the largest |v|."""
+        error = np.abs(out - reference.attention(*inputs, causal=self.causal)).max()
+        allowed = np.spacing(np.abs(inputs[2]).max()).astype(float)
+        if not error <= allowed:
+            raise RuntimeError(f'step "{name}" is wrong: its error is {error}, over {allowed}')
+
+    def __str__(self) -> str:
+        return f"{self.dtype}, head_dim {self.head_dim}, {'' if self.causal else 'not '}causal"

@@ -1,0 +1,144 @@
+"""pdb, driven through its prompt, in a process of its own."""
+
+import inspect
+import re
+import subprocess
+import sys
+
+import numpy as np
+
+from numba_fa.kernels import forward_mma, softmax
+
+from ..support import random_qkv
+
+ATTENTION = """
+import sys, numpy as np, numba_fa
+from numba_fa import learn
+q, k, v = np.load(sys.argv[1])
+config = numba_fa.KernelConfig(CONFIG, block_k=16)
+with learn.simulation(debug_thread=THREAD):
+    out = numba_fa.attention(q, k, v, config=config, backend="simulator")
+print("right:", abs(out - numba_fa.reference.attention(q, k, v)).max() < 0.01)
+"""
+Q, K, V = (x[0, :, 0] for x in random_qkv(32, 32))
+SCORES = Q.astype(float) @ K.astype(float).T
+
+
+def debug(tmp_path, program, *commands):
+    """What was printed before the first prompt, and after each command."""
+    np.save(tmp_path / "inputs.npy", [Q, K, V])
+    (tmp_path / "program.py").write_text(program)
+    result = subprocess.run(
+        [sys.executable, tmp_path / "program.py", tmp_path / "inputs.npy"],
+        input="".join(f"{command}\n" for command in commands),
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    return re.split(r"\((?:thread \d+|Pdb)\) ", result.stdout + result.stderr)
+
+
+def debug_attention(tmp_path, config, thread, *commands):
+    program = ATTENTION.replace("CONFIG", config).replace("THREAD", str(thread))
+    return debug(tmp_path, program, *commands)
+
+
+def line_of(module, text):
+    lines = inspect.getsource(module).splitlines()
+    return f"{module.__file__}:{next(i for i, x in enumerate(lines, 1) if text in x)}"
+
+
+def numbers(text, columns):
+    return np.array(re.findall(r"-?(?:\d+\.\d*|inf)", text), float).reshape(-1, columns)
+
+
+def test_follows_one_thread_and_shows_its_warp(tmp_path):
+    start, _, stop, who, scores, _, _, _, row_max, _, _, key, again, _, end = debug_attention(
+        tmp_path,
+        '"mma", block_q=32, warps=2, optimized_softmax=False',
+        37,
+        f"break {line_of(forward_mma, 'if softmax.update_max')}",
+        "continue",
+        "p thread_index(), key",
+        "matrix scores",
+        "next",
+        "next",
+        "next",
+        "rows softmax.row_max",
+        "matrix scores",
+        "continue",
+        "p thread_index(), key",
+        "matrix scores",
+        "clear 1",
+        "continue",
+    )
+    assert "attention_forward()\n-> task = " in start
+    assert "-> if softmax.update_max" in stop
+    assert (who, key) == ("(37, 0)\n", "(37, 16)\n")
+    np.testing.assert_allclose(numbers(scores, 16), SCORES[16:, :16], atol=1e-3)
+    np.testing.assert_allclose(numbers(again, 16), SCORES[16:, 16:], atol=1e-3)
+    np.testing.assert_allclose(numbers(row_max, 4).T, [SCORES[16:, :16].max(1)] * 4, atol=1e-3)
+    assert "right: True" in end
+
+
+def test_the_other_lanes_keep_up_within_a_loop_of_the_hopper_kernel(tmp_path):
+    *_, lanes, _, later, _, scores, _, end = debug_attention(
+        tmp_path,
+        '"wgmma"',
+        2,
+        f"break {line_of(softmax, 'weights[n // 2')}",
+        "continue",
+        "lanes n, r",
+        "continue",
+        "lanes n, r",
+        "up",
+        "matrix scores",
+        "clear 1",
+        "continue",
+    )
+    assert lanes.splitlines() == [f"{lane:2}: (0, 0)" for lane in range(32)]
+    assert later.splitlines() == [f"{lane:2}: (0, 1)" for lane in range(32)]
+    np.testing.assert_allclose(numbers(scores, 16), SCORES[:16, :16], atol=1e-3)
+    assert "right: True" in end
+
+
+OWN_KERNEL = """
+from numba_fa import learn
+
+def kernel():
+    lane = learn.thread_index()
+    if BREAKS and lane == 3:
+        breakpoint()
+    total = lane + learn.from_lane_xor(lane, 1)
+    if lane == 3:
+        total = 0
+    learn.sync_warp()
+
+with learn.simulation(debug_thread=None if BREAKS else 3):
+    learn.launch(kernel, threads=64)
+print("done")
+"""
+
+
+def test_stepping_stays_in_the_kernel_and_in_the_thread(tmp_path):
+    commands = ["step"] * 3 + ["lanes total", "lanes nonsense", "step", "lanes total", "continue"]
+    *stops, totals, bad, _, diverged, end = debug(
+        tmp_path, "BREAKS = False" + OWN_KERNEL, *commands
+    )
+    assert [re.search(r"program.py\((\d+)\)kernel", stop)[1] for stop in stops] == list("5689")
+    assert totals.splitlines()[:3] == [" 0: 1", " 1: 1", " 2: 5"]
+    assert "NameError" in bad
+    assert "threads 0-2, 4-31 have taken another path" in diverged
+    assert end == "done\n"
+
+
+def test_a_plain_breakpoint_stops_no_other_thread(tmp_path):
+    commands = "break 11", "continue", "p lane", "continue"
+    *_, lane, end = debug(tmp_path, "BREAKS = True" + OWN_KERNEL, *commands)
+    assert (lane, end) == ("3\n", "done\n")
+
+
+def test_quitting_ends_the_launch(tmp_path):
+    *_, end = debug(tmp_path, "BREAKS = False" + OWN_KERNEL, "next", "lanes lane", "quit")
+    assert "BdbQuit" in end
+    assert "done" not in end

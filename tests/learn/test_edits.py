@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+
+import numba_fa
+from numba_fa import learn
+from numba_fa.kernels.copy import CopyConfig, copy_rows
+from numba_fa.runtime._cubins import get_cubin
+
+from ..support import random_qkv, small_config
+
+NO_DIVISION = "softmax.py", "reciprocal(total)", "ONE"
+
+
+def attend():
+    q, k, v = random_qkv(16, 16)
+    return numba_fa.attention(
+        0 * q, k, np.ones_like(v), config=small_config("mma"), backend="simulator"
+    )
+
+
+def test_an_edit_lasts_as_long_as_its_block():
+    with learn.edited(*NO_DIVISION):
+        assert (attend() == 16).all()
+    assert (attend() == 1).all()
+    with pytest.raises(KeyError), learn.edited(*NO_DIVISION):
+        raise KeyError
+    assert (attend() == 1).all()
+
+
+def test_an_edit_never_reaches_the_cubin_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_FA_CACHE_DIR", str(tmp_path))
+    with learn.edited(*NO_DIVISION), pytest.raises(RuntimeError, match="for the simulator alone"):
+        get_cubin(copy_rows, CopyConfig.for_bytes(2, 2), (8, 0))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("edit", "error", "message"),
+    [
+        (("../reference.py", "a", "b"), ValueError, "use one of copy.py"),
+        (("softmax.py", "no such text", ""), ValueError, "occurs 0 times"),
+        (("forward_simple.py", "sync_block()", ""), ValueError, "occurs 4 times"),
+        (("softmax.py", "np.float32(15)", "1"), ValueError, "not within the body"),
+        (("softmax.py", "reciprocal(total)", "("), SyntaxError, "never closed"),
+        (("softmax.py", None, ""), TypeError, "old is None"),
+    ],
+)
+def test_refuses_what_would_not_take_effect(edit, error, message):
+    with pytest.raises(error, match=message), learn.edited(*edit):
+        pass
+    assert (attend() == 1).all()
+
+
+def test_refuses_a_second_edit_of_one_file():
+    refused = pytest.raises(ValueError, match="already being edited")
+    with learn.edited(*NO_DIVISION), refused, learn.edited(*NO_DIVISION):
+        pass

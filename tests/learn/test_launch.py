@@ -1,0 +1,202 @@
+"""A learner's own kernel gets the same checks as ours."""
+
+import numpy as np
+import pytest
+
+from numba_fa import learn
+from numba_fa.learn import ptr, shared_memory, sync_block, thread_index
+
+
+def reverse(source, target, barriers):
+    i, tile = thread_index(), shared_memory(np.float32)
+    for start in 0, 64:
+        tile[i] = source[start + i]
+        if "written" in barriers:
+            sync_block()
+        target[start + i] = tile[63 - i]
+        if "read" in barriers:
+            sync_block()
+
+
+def run_reverse(*barriers):
+    source, target = np.arange(128, dtype=np.float32), np.zeros(128, np.float32)
+    learn.launch(reverse, source, target, barriers, threads=64, shared_bytes=256)
+    return target
+
+
+def test_works_on_the_arrays_in_place():
+    assert run_reverse("written", "read").tolist() == [*range(63, -1, -1), *range(127, 63, -1)]
+
+
+@pytest.mark.parametrize("order", ["ascending", "descending", "lockstep", "random"])
+@pytest.mark.parametrize(
+    ("kept", "message"), [("read", "uninitialised shared memory"), ("written", "missing barrier")]
+)
+def test_either_missing_barrier_is_found_in_any_order(order, kept, message):
+    with learn.simulation(warp_order=order), pytest.raises(learn.SimulationError, match=message):
+        run_reverse(kept)
+
+
+def test_neighbouring_bytes_do_not_race():
+    def kernel(target):
+        tile = shared_memory(np.uint8)
+        tile[thread_index()] = thread_index()
+        target[thread_index()] = tile[thread_index()]
+
+    target = np.zeros(64, np.uint8)
+    learn.launch(kernel, target, threads=64, shared_bytes=64)
+    assert target.tolist() == list(range(64))
+
+
+@pytest.mark.parametrize("passes_on", [True, False])
+def test_order_carries_through_a_chain_of_barriers(passes_on):
+    """Warp 0 tells warp 1, which tells warp 2: after it has heard, or too soon."""
+
+    def kernel(target):
+        words, warp = shared_memory(np.uint64), thread_index() // 32
+        if thread_index() == 0:
+            learn.mbarrier_init(ptr(words, 0), 1)
+            learn.mbarrier_init(ptr(words, 1), 1)
+        sync_block()
+        if thread_index() % 32:
+            return
+        if warp == 0:
+            words[2] = 7
+        elif warp == 2 or passes_on:
+            learn.mbarrier_try_wait(ptr(words, warp - 1), 0)
+        if warp < 2:
+            learn.mbarrier_arrive(ptr(words, warp))
+        else:
+            target[0] = words[2]
+
+    target = np.zeros(1, np.uint64)
+    if passes_on:
+        learn.launch(kernel, target, threads=96, shared_bytes=24)
+        assert target[0] == 7
+    else:
+        with pytest.raises(learn.SimulationError, match="thread 64 reads shared memory at 0x10"):
+            learn.launch(kernel, target, threads=96, shared_bytes=24)
+
+
+def reads_past_the_end(values):
+    values[thread_index()]
+
+
+def writes_a_read_only_array(values):
+    values[0] = 1
+
+
+def writes_before_shared_memory(values):
+    shared_memory(np.uint32)[-1] = 0
+
+
+def writes_one_word_from_two_threads(values):
+    shared_memory(np.uint32)[thread_index() // 2] = 0
+
+
+def trusts_a_shuffle_to_order_memory(values):
+    shared_memory(np.uint32)[thread_index()] = 0
+    learn.from_lane(0, 0)
+    shared_memory(np.uint32)[thread_index() ^ 1]
+
+
+def copies_to_global_memory(values):
+    learn.cp_async(values, values, True)
+
+
+def skips_a_barrier_in_one_warp(values):
+    if thread_index() < 32:
+        sync_block()
+
+
+def returns_early(values):
+    if thread_index() >= 40:
+        return
+    sync_block()
+
+
+def shuffles_on_two_lines(values):
+    if thread_index() < 16:
+        learn.from_lane_xor(0, 1)
+    else:
+        learn.from_lane_xor(0, 1)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "message"),
+    [
+        (reads_past_the_end, r"out of bounds: 4 bytes at offset 32 of values .*\nThread 8 of"),
+        (writes_a_read_only_array, "a write to values .*read-only"),
+        (writes_before_shared_memory, "out of bounds: 4 bytes at offset -4 of shared memory"),
+        (writes_one_word_from_two_threads, "thread 1 writes .* 0x0, which thread 0 writes"),
+        (trusts_a_shuffle_to_order_memory, "thread 0 reads .* 0x4, which thread 1 writes"),
+        (copies_to_global_memory, "needs a pointer to shared memory"),
+        (skips_a_barrier_in_one_warp, "(?s)0-31 wait for the rest of the block.*32-63 have ended"),
+        (returns_early, "threads 32-39 wait at a sync_block for threads 40-63, which have ended"),
+        (shuffles_on_two_lines, "divergent warp: thread 16 is at a shuffle, and thread 0 waits"),
+    ],
+)
+def test_faults_name_the_thread_and_the_line(kernel, message):
+    values = np.frombuffer(np.zeros(8, np.uint32).data.toreadonly(), np.uint32)
+    with pytest.raises(learn.SimulationError, match=message) as caught:
+        learn.launch(kernel, values, threads=64, shared_bytes=256)
+    assert caught.traceback[-1].name == kernel.__name__
+    assert f"test_launch.py:{caught.traceback[-1].lineno + 1} in" in str(caught.value)
+
+
+def test_python_errors_name_the_thread():
+    with pytest.raises(ZeroDivisionError, match="Thread 3 of block 1"):
+        learn.launch(lambda: 1 / (thread_index() * learn.block_index() - 3), blocks=2)
+
+
+def test_warp_orders():
+    def turns(**options):
+        order = []
+
+        def kernel():
+            for _ in range(3):
+                if thread_index() % 32 == 0:
+                    order.append(thread_index() // 32)
+                learn.sync_warp()
+
+        with learn.simulation(**options):
+            learn.launch(kernel, threads=96)
+        return "".join(map(str, order))
+
+    assert turns() == "000111222"
+    assert turns(warp_order="descending") == "222111000"
+    assert turns(warp_order="lockstep") == "012012012"
+    first, again, other = (turns(warp_order="random", seed=seed) for seed in (1, 1, 2))
+    assert first == again != other
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "error", "message"),
+    [
+        ([1], {"threads": 40}, ValueError, "threads is 40; use a multiple of 32"),
+        ([1], {"blocks": 0}, ValueError, "blocks is 0; use 1 or more"),
+        ([1], {"shared_bytes": 1e3}, TypeError, "shared_bytes is 1000.0; use an integer"),
+        ([1], {"shared_bytes": 2**20}, ValueError, "use at most 232448"),
+        ([np.zeros(4)[::2]], {}, ValueError, "values is not contiguous"),
+        ([np.array([None])], {}, TypeError, "values is an array of object"),
+        ([], {}, TypeError, "missing a required argument: 'values'"),
+    ],
+)
+def test_refuses_a_bad_launch(arguments, options, error, message):
+    with pytest.raises(error, match=message):
+        learn.launch(reads_past_the_end, *arguments, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"warp_order": "fast"}, "warp_order is 'fast'"),
+        ({"seed": 1}, 'only warp_order="random"'),
+        ({"debug_block": 0}, "without debug_thread"),
+        ({"debug_thread": 32}, "threads 0 to 31"),
+        ({"debug_thread": 0, "debug_block": 1}, "blocks 0 to 0"),
+    ],
+)
+def test_refuses_bad_settings(options, message):
+    with pytest.raises(ValueError, match=message), learn.simulation(**options):
+        learn.launch(thread_index)
