@@ -9,6 +9,7 @@ from .support import skip_unless_gpu_runs
 
 # The processes of one run share a GPU, and JAX would otherwise claim most of it.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.pop("TQDM_DISABLE", None)  # a test reads autotune's progress bar
 
 settings.register_profile(
     "seeded",

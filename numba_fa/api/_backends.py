@@ -16,7 +16,7 @@ FALLBACK = "fallback"
 """The simulator, when "auto" had no other choice."""
 
 # Multiply-adds, counting whole tiles: about two minutes of one core.
-_FALLBACK_LIMITS = {"simple": 2**25, "mma": 2**28, "wgmma": 2**28}
+_FALLBACK_LIMITS = {"simple": 2**24, "mma": 2**28, "wgmma": 2**28}
 
 
 def choose_backend(backend: Any, device: int, stream: Any) -> tuple[str, int]:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import numba_fa
-from numba_fa import KernelConfig
+from numba_fa import KernelConfig, _timing
 from numba_fa.api import _autotune
 from numba_fa.api._request import Options, check_request
 from numba_fa.arrays._operands import Operands
@@ -128,6 +128,33 @@ def test_says_when_it_cannot_save(folder):
 def test_refuses_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         numba_fa.autotune(*random_qkv(8, 8), **options)
+
+
+@pytest.mark.compiler
+def test_on_a_made_up_gpu_the_winner_is_timed_remembered_and_refreshed(folder, monkeypatch, capsys):
+    from numba_fa.runtime import _driver
+
+    now, best_block_k = [0.0], [96]
+
+    def attention(*arrays, config, **options):
+        now[0] += 0.01 if config.block_k == best_block_k[0] else 0.02
+
+    monkeypatch.setattr(_timing, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(_driver, "describe_device", lambda device: GPUS["sm_90"])
+    monkeypatch.setattr(_driver, "wait_for_device", lambda device: None)
+    monkeypatch.setattr(_autotune, "HOST", None)
+    monkeypatch.setattr(_autotune, "require_gpu", lambda: None)
+    monkeypatch.setattr(_autotune, "compile_all", lambda kernels, capability: iter(kernels))
+    monkeypatch.setattr(_autotune, "attention", attention)
+
+    arrays = random_qkv(100, 100, dim=64)
+    assert numba_fa.autotune(*arrays).block_k == 96
+    assert "autotune, timing: 100%" in capsys.readouterr().err
+    best_block_k[0] = 48
+    assert numba_fa.autotune(*arrays).block_k == 96
+    assert numba_fa.autotune(*arrays, refresh=True, progress=False).block_k == 48
+    assert numba_fa.autotune(*arrays).block_k == 48
+    assert capsys.readouterr().err == ""
 
 
 @pytest.mark.gpu

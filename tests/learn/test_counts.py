@@ -1,3 +1,5 @@
+from dataclasses import asdict
+
 import numpy as np
 import pytest
 
@@ -85,3 +87,21 @@ def test_the_hopper_kernel():
     counts = count(kernel="wgmma", block_q=128, block_k=64)
     assert counts.tensor_instructions == 4 + 4  # the second warpgroup has no queries
     assert (counts.bytes_read, counts.bytes_written) == (3 * 64 * 64 * 2, 64 * 64 * 2)
+
+
+@pytest.mark.parametrize(
+    ("step", "measured"),
+    [
+        ("tensor cores", (18048, 15232, 2560, 1024)),
+        ("swizzle", (2816, 0, 2560, 1024)),
+        ("async copies", (2816, 0, 2560, 1024)),
+        ("staged output", (3200, 0, 2560, 512)),
+        ("mma", (1792, 0, 1536, 512)),
+    ],
+)
+def test_equals_nsight_compute(step, measured):
+    """On an H200: memory_l1_wavefronts_shared, derived__memory_l1_wavefronts_shared_excessive,
+    and l1tex__t_sectors_pipe_lsu_mem_global_op_ld and _st.
+    """
+    x = count(128, **asdict(numba_fa.LADDER[step]))
+    assert (x.shared_passes, x.bank_conflicts, x.sectors_read, x.sectors_written) == measured
