@@ -20,6 +20,8 @@ class Work(NamedTuple):
     launches: tuple[Launch, ...]
     spans: tuple[range, ...]
     """For each buffer, the bytes that it covers, counted from its address."""
+    names: tuple[str, ...] = ()
+    """Of the first buffers, for the simulator's messages."""
 
 
 Runner = Callable[[Sequence[int], int], None]

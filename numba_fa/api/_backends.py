@@ -7,8 +7,10 @@ from typing import Any
 from ..arrays._layout import HOST, Layout
 from ..arrays._library import Job
 from ..config._specialisation import round_up
+from ..language.declarations import EDITED_FILES
 from ..runtime import _cache  # noqa: F401 - it notes the sources as they are at import
 from ..runtime._tools import require_gpu, why_simulate
+from ..simulator._settings import current as simulation_settings
 from ._forward import Forward, plan_forward
 from ._request import Request
 
@@ -23,6 +25,10 @@ def choose_backend(backend: Any, device: int, stream: Any) -> tuple[str, int]:
     """One of "cuda", "simulator" and `FALLBACK`, and the device that the kernels run on."""
     if backend not in ("auto", "cuda", "simulator"):
         raise ValueError(f'backend is {backend!r}; use "auto", "cuda" or "simulator"')
+    if EDITED_FILES and backend == "cuda":
+        raise ValueError('backend is "cuda", but learn.edited is for the simulator; leave it out')
+    if backend == "auto" and (EDITED_FILES or simulation_settings.get().profiler):
+        backend = "simulator"
     if device != HOST:
         return ("simulator" if backend == "simulator" else "cuda"), device
 

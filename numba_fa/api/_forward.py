@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from .._work import Launch, Work
 from ..arrays._layout import Layout
+from ..arrays._operands import NAMES
 from ..config import Specialisation
 from ..config._defaults import specialise
 from ..config._gpu import Gpu
@@ -65,7 +66,8 @@ def plan_forward(request: Request, gpu: Gpu) -> Forward:
         launches.append(_attention(request, config, gpu, *used))
         launches += [_copy(new, old, gpu) for old, new in pairs[3:] if old is not new]
 
-    work = Work(tuple(launches), tuple(layout.span for layout in layouts))
+    names = (*NAMES, "lse")[: len(request.layouts)]
+    work = Work(tuple(launches), tuple(layout.span for layout in layouts), names)
     scratch = [Layout.contiguous((x.size,), x.dtype, x.device) for x in layouts]
     return Forward(work, tuple(scratch[len(request.layouts) :]), config)
 

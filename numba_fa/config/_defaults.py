@@ -41,13 +41,18 @@ def specialise(
     kind = HopperSpecialisation if kernel == "wgmma" else Specialisation
     # Only 16-bit results leave room for the softmax's short cuts.
     switches = {"optimized_softmax": kernel != "simple"} | switches_of(config)
+    misfits = []
     for tiles in _preferred_tiles(kernel, max(head_dim, head_dim_v), causal):
         sizes = _overridden(tiles, config)
         candidate = kind(kernel, *sizes, dtype, head_dim, head_dim_v, causal, **switches)
         obstacle = _obstacle(candidate, gpu)
         if obstacle is None:
-            _check_load_tiles(candidate)
-            return candidate
+            misfit = _misfit_of_loads(candidate)
+            if misfit is None:
+                return candidate
+            misfits.append(misfit)
+    if misfits:
+        raise ValueError(f"config: {misfits[0]}")
     raise ValueError(
         f"config: block_q={candidate.block_q}, block_k={candidate.block_k} and "
         f"warps={candidate.warps} at head_dim {head_dim} (V: {head_dim_v}) need {obstacle}"
@@ -94,16 +99,21 @@ def _overridden(tiles: Tiles, config: KernelConfig) -> Tiles:
     return Tiles(block_q, config.block_k or tiles.block_k, warps)
 
 
-def _check_load_tiles(config: Specialisation) -> None:
+def _misfit_of_loads(config: Specialisation) -> str | None:
     if config.kernel != "mma":
-        return
+        return None
+    tiles = f"with block_k={config.block_k} at head_dim {config.head_dim} (V: {config.head_dim_v})"
     for name, most in config.most_load_tiles.items():
-        if config.load_tiles(name) > most:
-            raise ValueError(
-                f"config: {name} is {config.load_tiles(name)}, but with block_k={config.block_k} "
-                f"at head_dim {config.head_dim} (V: {config.head_dim_v}) the operand has {most}; "
-                f'use 1 to {most}, or "all"'
+        if (count := config.load_tiles(name)) > most:
+            return (
+                f'{name} is {count}, but {tiles} the operand has {most}; use 1 to {most}, or "all"'
             )
+    is_whole = (config.load_tiles(name) == most for name, most in config.most_load_tiles.items())
+    if config.double_buffer_loads and all(is_whole):
+        return (
+            f"double_buffer_loads is True, but {tiles} each operand is one batch; use smaller ones"
+        )
+    return None
 
 
 def _obstacle(config: Specialisation, gpu: Gpu) -> str | None:

@@ -31,7 +31,8 @@ def divide(numerator: int, denominator: int) -> tuple[int, int]:
 
 def fma(a: Float, b: Float, c: Float) -> Float:
     """a * b + c. In float32 the product is not rounded."""
-    return type(a)(float(a) * float(b) + float(c))
+    total: Any = float(a) * float(b) + float(c)
+    return type(a)(total) if isinstance(a, np.floating) else total
 
 
 def exp2(x: Float) -> Float:

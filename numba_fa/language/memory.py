@@ -1,5 +1,6 @@
 """Registers and pointers."""
 
+import operator
 from typing import Any, Protocol
 
 import numpy as np
@@ -28,6 +29,8 @@ class Transfer(Protocol):
 
 class Memory(Protocol):
     """A range of global or shared memory, as the simulator provides it. Addresses count bytes."""
+
+    is_shared: bool
 
     def load(self, address: int, dtype: np.dtype[Any]) -> Any: ...
 
@@ -60,10 +63,19 @@ class Pointer:
         self.dtype = dtype
 
     def __getitem__(self, index: int) -> Any:
-        return self.memory.load(self.address + index * self.dtype.itemsize, self.dtype)
+        return self.memory.load(self.address_of(index), self.dtype)
 
     def __setitem__(self, index: int, value: Any) -> None:
-        self.memory.store(self.address + index * self.dtype.itemsize, self.dtype, value)
+        self.memory.store(self.address_of(index), self.dtype, value)
+
+    def address_of(self, index: Any) -> int:
+        try:  # as a Python integer: a narrow NumPy one would wrap around
+            return self.address + operator.index(index) * self.dtype.itemsize
+        except TypeError:
+            raise TypeError(
+                f"the index is {index!r}, but a pointer takes one integer; "
+                "for a matrix, use row * columns + column"
+            ) from None
 
     def __repr__(self) -> str:
         return f"<{self.dtype} pointer to {self.address:#x} in {self.memory}>"
@@ -79,6 +91,8 @@ def registers(shape: tuple[int, ...], value: np.generic) -> NDArray[Any]:
     `shape` must be known at compile time. The array stays in registers if every index is known
     too, once loops are unrolled. As in C, it dies with the function that made it: never return it.
     """
+    if not isinstance(value, np.generic):
+        raise TypeError(f"value is {value!r}; use one with a NumPy type, such as np.float32(0)")
     array = RegisterArray(shape, value.dtype)
     array.fill(value)
     return array
@@ -90,7 +104,8 @@ def ptr(base: Any, *index: int) -> Any:
     Unlike Numba's own indexing, it carries no code for negative indices.
     """
     if type(base) is Pointer:
-        return Pointer(base.memory, base.address + index[0] * base.dtype.itemsize, base.dtype)
+        offset = index[0] if len(index) == 1 else index or 0
+        return Pointer(base.memory, base.address_of(offset), base.dtype)
     return base[index]
 
 

@@ -24,6 +24,7 @@ class Block(Protocol):
     index: int
     count: int  # of blocks in the grid
     shared: Memory
+    at_prompt: bool  # a debugger is looking, which is not the kernel's doing
     state: dict[Any, Any]  # for instructions to keep their barriers in
 
     def new_signal(self) -> Signal: ...
@@ -49,7 +50,7 @@ class Thread(Protocol):
     def with_warp(self, collective: Collective, *operands: Any) -> Any:
         """Wait for all 32 lanes, run `collective` once, and return this lane's part.
 
-        Call it straight from the instruction's body: all lanes must be on one line of the caller.
+        Call it straight from the instruction's body: all lanes must have come by the same lines.
         """
 
     def wait_for_block(self) -> None:
@@ -59,8 +60,17 @@ class Thread(Protocol):
         """Let others run until `condition` holds. `what` names it, should it never do so."""
 
 
+class _NoThread:
+    def __getattr__(self, name: str) -> Any:
+        error = AttributeError if name.startswith("_") else RuntimeError
+        raise error("only a kernel can call this; run one with numba_fa.learn.launch")
+
+
+NO_THREAD: Any = _NoThread()
+
+
 class _Running(threading.local):
-    thread: Thread
+    thread: Thread = NO_THREAD
 
 
 running = _Running()

@@ -19,8 +19,8 @@ _FOLDER = Path(kernels.__file__).parent
 def edited(file: str, old: str, new: str) -> Iterator[None]:
     """For a while, the simulator runs a file of numba_fa/kernels as if `old` in it were `new`.
 
-    Nothing on disk changes. The edit holds for the whole process, and nothing can be compiled
-    for a GPU meanwhile.
+    Nothing on disk changes. The edit holds for the whole process. Meanwhile "auto" means the
+    simulator, and nothing runs on a GPU.
 
     Args:
         file: Such as "forward_mma.py".
@@ -46,7 +46,7 @@ def edited(file: str, old: str, new: str) -> Iterator[None]:
     if not any(_in_body(f.__code__, first, first + old.rstrip().count("\n")) for f in functions):
         raise ValueError(f"old is not within the body of one function of {file}; edit a use of it")
 
-    source, name = source.replace(old, new), f"edited {file}"
+    source, name = source.replace(old, new), f"<edited {file}>"
     codes = {code.co_qualname: code for code in _codes(compile(source, name, "exec"))}
     linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
     originals = [function.__code__ for function in functions]

@@ -43,8 +43,12 @@ def launch(
         raise ValueError(
             f"shared_bytes is {shared_bytes}; use at most {SIMULATED_GPU.shared_bytes}"
         )
-    if not callable(kernel):
-        raise TypeError(f"kernel is {kernel!r}; pass a function")
+    if (
+        not callable(kernel)
+        or inspect.isgeneratorfunction(kernel)
+        or inspect.iscoroutinefunction(kernel)
+    ):
+        raise TypeError(f"kernel is {kernel!r}; pass a plain function, with no yield or async")
 
     names = list(inspect.signature(kernel).bind(*arguments).arguments)
     names += [f"argument {i}" for i in range(len(names), len(arguments))]  # those of a *rest
@@ -63,4 +67,5 @@ def _pointer_to(array: Any, name: str, profiler: Profiler | None) -> Pointer:
         raise TypeError(f"{name} is an array of {array.dtype}; pass one of plain numbers")
     content = np.asarray(array).reshape(-1).view(np.uint8)
     memory = GlobalMemory(name, array.ctypes.data, content, profiler)
+    memory.watch_for_races()
     return Pointer(memory, array.ctypes.data, array.dtype)

@@ -10,7 +10,8 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 from ..language.declarations import instruction
-from ..language.threads import running
+from ..language.memory import Memory, Pointer
+from ..language.threads import SimulationError, running
 from ..language.types import (
     Float32,
     Float32Registers,
@@ -38,6 +39,9 @@ def mma_bfloat16(c: Float32Registers, a: Uint32Registers, b: Uint32Registers) ->
 
 
 def _mma(c: Lanes, a: Lanes, b: Lanes, dtypes: Sequence[Any]) -> Any:
+    _check_registers("c", c[0], np.float32, 4)
+    _check_registers("a", a[0], np.uint32, 4)
+    _check_registers("b", b[0], np.uint32, 2)
     running.thread.block.count_tensor_instructions(1)
     left = gather(unpack(a, dtypes[0]), down=2, across=2)
     right = gather(unpack(b, dtypes[0]), down=1, across=2).T
@@ -63,14 +67,16 @@ def ldmatrix(fragments: Uint32Registers, row: HalfPointer) -> None:
 
     Lane i points at the chunk that is row i % 8 of matrix i // 8.
     """
-    chunk = row.memory.read(row.address, 16)
+    _check_registers("fragments", fragments, np.uint32, 4)
+    chunk = _shared(row).read(row.address, 16)
     fragments[...] = running.thread.with_warp(_ldmatrix, chunk).reshape(fragments.shape)
 
 
 @instruction
 def ldmatrix_transposed(fragments: Uint32Registers, row: HalfPointer) -> None:
     """`ldmatrix`, transposing each 8x8 matrix."""
-    chunk = row.memory.read(row.address, 16)
+    _check_registers("fragments", fragments, np.uint32, 4)
+    chunk = _shared(row).read(row.address, 16)
     fragments[...] = running.thread.with_warp(_ldmatrix_transposed, chunk).reshape(fragments.shape)
 
 
@@ -87,9 +93,10 @@ def _as_rows(chunks: Sequence[bytes]) -> Registers:
 
 
 @instruction
-def cp_async(target: HalfPointer, source: HalfPointer, valid: Int32) -> None:
+def cp_async(target: HalfPointer, source: HalfPointer, valid: Int32 = True) -> None:
     """Start copying a chunk to shared memory. Unless `valid`, read nothing and write zeros."""
-    copy = target.memory.start_write(target.address, source.memory.read(source.address, 16, valid))
+    chunk = _global(source).read(source.address, 16, valid)
+    copy = _shared(target).start_write(target.address, chunk)
     running.thread.state.setdefault("cp.async", []).append(copy)
 
 
@@ -103,22 +110,44 @@ def cp_async_wait() -> None:
 @instruction
 def load_shared_chunk(words: Uint32Registers, source: HalfPointer) -> None:
     """Read a chunk of shared memory into four registers."""
-    words[:] = np.frombuffer(source.memory.read(source.address, 16), np.uint32)
+    words[:] = np.frombuffer(_shared(source).read(source.address, 16), np.uint32)
 
 
 @instruction
 def store_global_chunk(target: HalfPointer, words: Uint32Registers, valid: Int32) -> None:
     """Write four registers to a chunk of global memory, if `valid`."""
-    target.memory.write(target.address, words.tobytes(), valid)
+    _global(target).write(target.address, words.tobytes(), valid)
 
 
 @instruction
 def load_global_chunk(words: Uint32Registers, source: HalfPointer, valid: Int32) -> None:
     """Read a chunk of global memory into four registers. Unless `valid`, they get zeros."""
-    words[:] = np.frombuffer(source.memory.read(source.address, 16, valid), np.uint32)
+    words[:] = np.frombuffer(_global(source).read(source.address, 16, valid), np.uint32)
 
 
 @instruction
 def store_shared_chunk(target: HalfPointer, words: Uint32Registers) -> None:
     """Write four registers to a chunk of shared memory."""
-    target.memory.write(target.address, words.tobytes())
+    _shared(target).write(target.address, words.tobytes())
+
+
+def _shared(pointer: Pointer) -> Memory:
+    if not (isinstance(pointer, Pointer) and pointer.memory.is_shared):
+        raise SimulationError(f"wrong operand: it needs a pointer to shared memory, not {pointer}")
+    return pointer.memory
+
+
+def _global(pointer: Pointer) -> Memory:
+    if not isinstance(pointer, Pointer) or pointer.memory.is_shared:
+        raise SimulationError(f"wrong operand: it needs a pointer to global memory, not {pointer}")
+    return pointer.memory
+
+
+def _check_registers(name: str, given: Any, dtype: type[np.generic], count: int) -> None:
+    if not isinstance(given, np.ndarray):
+        raise SimulationError(f"wrong operand: {name} is {given!r}; pass `registers`")
+    if given.dtype.type is not dtype or given.size != count:
+        raise SimulationError(
+            f"wrong operand: {name} is {given.size} registers of {given.dtype}; "
+            f"pass {count} of {dtype.__name__}"
+        )

@@ -83,6 +83,11 @@ def wgmma_commit() -> None:
 def wgmma_wait() -> None:
     """Wait for every committed product. Until then its registers and tiles belong to it."""
     thread = running.thread
+    started, mine = _warpgroup_counts(), thread.index // 32 % 4
+    thread.wait_until(
+        lambda: min(started) >= started[mine],
+        lambda: "the rest of their warpgroup to start the same products",
+    )
     for loan in thread.state.pop("wgmma committed", ()):
         loan.finish()
     thread.warp_signal.arrive()  # one lane has stood for the warp's reads of shared memory
@@ -117,10 +122,17 @@ def _started() -> list[InFlight | Transfer]:
     return running.thread.state.setdefault("wgmma started", [])
 
 
+def _warpgroup_counts() -> list[int]:
+    """How many products each of its warps has started."""
+    thread = running.thread
+    return thread.block.state.setdefault(("wgmma", thread.index // 128), [0] * 4)
+
+
 def _wgmma(all_d: Sequence[Registers], all_a: Sequence[Any], *uniform: Sequence[Any]) -> None:
     """The result is worked out at once. No lane may look at it until it has waited."""
     a, b, accumulate, shape = (lanes[0] for lanes in (all_a, *uniform))
     thread, reads = running.thread, []
+    _warpgroup_counts()[thread.index // 32 % 4] += 1
     if thread.index % 128 < 32:
         thread.block.count_tensor_instructions(1)
     if isinstance(a, np.ndarray):

@@ -19,11 +19,13 @@ SIMULATED_GPU = Gpu("the simulated H100", (9, 0), 227 * 1024, 132, 50 * 2**20)
 
 
 def prepare(work: Work) -> Runner:
+    names = [*work.names, *(f"buffer {i}" for i in range(len(work.names), len(work.spans)))]
+
     def run(addresses: Sequence[int], stream: int) -> None:
         profiler = _settings.current.get().profiler
         buffers = [
-            GlobalMemory.at(f"buffer {number}", address, span, profiler)
-            for number, (address, span) in enumerate(zip(addresses, work.spans, strict=True))
+            GlobalMemory.at(*buffer, profiler)
+            for buffer in zip(names, addresses, work.spans, strict=True)
         ]
         for launch in work.launches:
             _run_launch(launch, addresses, buffers)

@@ -1,17 +1,16 @@
 """Brings the other lanes of a debugged thread's warp to the point where that thread has stopped.
 
 It runs first in its warp, so they are still where the warp last met, and their registers are stale.
+Each has caught up when it has come to the same line, by the same calls, as many times.
 """
 
-import dis
 import sys
-from collections.abc import Iterator
-from itertools import pairwise
+from collections import Counter, defaultdict
 from types import FrameType
 from typing import Any
 
 from ..language.threads import SimulationError, running
-from ._places import kernel_frames, runs
+from ._places import is_kernel_code, kernel_frames, lines_of, runs
 from ._threads import SimulatedThread
 
 Stack = list[FrameType]
@@ -20,19 +19,34 @@ Stack = list[FrameType]
 class CatchUp:
     def __init__(self, leader: SimulatedThread) -> None:
         self._leader = leader
-        self._goal: Any = None  # an event, its code and instruction, and `_position` there
+        self._visits: dict[int, Counter[Any]] = defaultdict(Counter)  # by thread, since it waited
+        self._pauses: dict[int, int] = {}
+        self._goal: Any = None
         self._stopped: dict[int, Stack] = {}
 
-    def bring_to(self, frame: FrameType, event: str) -> list[Stack]:
-        """The stack of each lane, once it is where the leader's `frame` is at this trace event."""
-        warp, goal = self._leader.warp, (event, frame.f_code, frame.f_lasti, _position(frame))
+    def note_visit(self, thread: Any, frame: FrameType, event: str) -> Any:
+        """Count a trace event in a kernel's frame, and return what sets it apart from others."""
+        visits = self._visits[thread.index]
+        if self._pauses.get(thread.index) != thread.pauses:
+            self._pauses[thread.index] = thread.pauses
+            visits.clear()
+        position = event, frame.f_lasti, *lines_of(frame)
+        visits[position] += 1
+        return position, visits[position]
+
+    def bring_to(self, frame: FrameType, visit: Any) -> list[Stack]:
+        """The stack of each lane, once it has made the visit that the leader's `frame` is at."""
+        warp = self._leader.warp
         self._stopped[self._leader.index] = list(kernel_frames(frame))
-        self._goal, debugger = goal, sys.gettrace()
+        self._goal, debugger = visit, sys.gettrace()
         try:
             for lane in list(warp.ready):
                 sys.settrace(lane.block.trace)
                 # Python does not trace while a trace function runs, and the debugger is one.
                 sys.call_tracing(self._advance, (lane,))
+        except Exception as error:
+            self._leader.block.fault = error  # so that showing it does not swallow it
+            raise
         finally:
             self._goal, running.thread = None, self._leader
             sys.settrace(debugger)
@@ -54,29 +68,13 @@ class CatchUp:
                 lane.warp.ready.remove(lane)
 
     def _trace(self, frame: FrameType, event: str, _: Any) -> Any:
-        goal, lane = self._goal, running.thread
-        if (
-            goal
-            and (event, frame.f_code, frame.f_lasti) == goal[:3]
-            and _position(frame) == goal[3]
-        ):
+        if not (self._goal and is_kernel_code(frame.f_code)):
+            return None
+        lane: Any = running.thread
+        if self.note_visit(lane, frame, event) == self._goal:
             # Now, because the frames of a waiting greenlet cannot be walked safely.
             self._stopped[lane.index] = list(kernel_frames(frame))
-            sys.call_tracing(lane.pause, ("a debugger",))  # type: ignore[attr-defined]
+            sys.call_tracing(lane.pause, ("a debugger",))
+            lane.pauses -= 1  # that was no wait of the kernel's
             del self._stopped[lane.index]
         return self._trace
-
-
-def _position(frame: FrameType) -> list[Any]:
-    """Each line on the stack, and how far the loops around it have come."""
-    return [
-        (f.f_code, f.f_lineno, [repr(f.f_locals.get(name)) for name in _loop_variables(f)])
-        for f in kernel_frames(frame)
-    ]
-
-
-def _loop_variables(frame: FrameType) -> Iterator[str]:
-    code = list(dis.get_instructions(frame.f_code))
-    for loop, store in pairwise(code):
-        if loop.opname == "FOR_ITER" and store.offset < frame.f_lasti < loop.argval:
-            yield store.argval[0] if isinstance(store.argval, tuple) else store.argval

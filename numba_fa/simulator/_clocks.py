@@ -17,9 +17,10 @@ MOST_SIGNALS = 256
 class Clock:
     """A thread's."""
 
-    __slots__ = ("agent", "knows", "time")
+    __slots__ = ("agent", "block", "knows", "time")
 
-    def __init__(self, agent: int, threads: int) -> None:
+    def __init__(self, block: int, agent: int, threads: int) -> None:
+        self.block = block
         self.agent = agent
         self.time = 1
         self.knows = np.zeros(threads + MOST_SIGNALS, np.int64)

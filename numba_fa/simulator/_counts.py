@@ -18,9 +18,12 @@ IDLE = -1
 """The address of a lane that takes no part."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Counts:
     """Totals over everything that ran in a `simulation`.
+
+    The lanes' nth accesses from one line count as one request. That is wrong where the lanes of a
+    warp skip different rounds of a loop.
 
     Attributes:
         tensor_instructions: Each `mma` of a warp, and each `wgmma` of a warpgroup.
@@ -48,10 +51,7 @@ class Counts:
 
 
 class Profiler:
-    """Lanes run one after another here. This puts their accesses together again as requests.
-
-    The lanes' nth accesses from one line, since the warp last met, are taken as one request.
-    """
+    """Lanes run one after another here. This puts their accesses together again as requests."""
 
     def __init__(self, counts: Counts) -> None:
         self.counts = counts

@@ -2,18 +2,22 @@
 
 import pdb
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import numpy as np
 
+from ..language.declarations import EDITED_FILES
 from ..language.threads import SimulationError, running
 from ._catch_up import CatchUp, Stack
 from ._matrices import assemble, assemble_rows
-from ._places import MACHINERY, kernel_frames
+from ._places import MACHINERY, is_kernel_code, kernel_frames
 from ._threads import SimulatedThread
 
+_KERNELS = Path(__file__).parent.parent / "kernels"
 _SKIPPED = [*(f"numba_fa.{package}.*" for package in MACHINERY), "numpy*", "namedtuple_*"]
 
 
@@ -36,13 +40,31 @@ class WarpDebugger(pdb.Pdb):
         super().__init__(skip=_SKIPPED, nosigint=True)
         self.prompt = f"(thread {thread.index}) "
         self._thread = thread
-        self._stop: tuple[FrameType, str] | None = None
+        self._stop: tuple[FrameType, Any] | None = None
         self._others = CatchUp(thread)
         self._stacks: list[Stack] | None = None
 
     def trace_dispatch(self, frame: FrameType, event: str, arg: Any) -> Any:
-        self._stop, self._stacks = (frame, event), None
-        return super().trace_dispatch(frame, event, arg)
+        if not is_kernel_code(frame.f_code):
+            return None
+        self._stop, self._stacks = (
+            (frame, self._others.note_visit(self._thread, frame, event)),
+            None,
+        )
+        super().trace_dispatch(frame, event, arg)
+        return self.trace_dispatch  # even where there is no breakpoint, to count every visit
+
+    def interaction(self, frame: FrameType | None, traceback: Any) -> None:
+        with self._at_prompt(True):
+            super().interaction(frame, traceback)
+
+    def lookupmodule(self, filename: str) -> str | None:
+        """So that `break softmax.py:40` works without the package's path."""
+        shipped = _KERNELS / filename
+        path = super().lookupmodule(filename) or (str(shipped) if shipped.is_file() else None)
+        if path and Path(path).parent == _KERNELS and Path(path).name in EDITED_FILES:
+            return f"<edited {Path(path).name}>"
+        return path
 
     def do_matrix(self, expression: str) -> None:
         """matrix expression
@@ -65,6 +87,15 @@ class WarpDebugger(pdb.Pdb):
         """
         self._show(expression, lambda values: "\n".join(map("{:2}: {}".format, range(32), values)))
 
+    @contextmanager
+    def _at_prompt(self, value: bool) -> Iterator[None]:
+        block = self._thread.block
+        before, block.at_prompt = block.at_prompt, value
+        try:
+            yield
+        finally:
+            block.at_prompt = before
+
     def _show(self, expression: str, combine: Callable[[list[Any]], Any]) -> None:
         try:
             result = combine(self._evaluate_in_all_lanes(expression))
@@ -81,7 +112,8 @@ class WarpDebugger(pdb.Pdb):
         if self.curframe not in own_frames:
             raise SimulationError("this frame is the simulator's; go down to the kernel's")
         if self._stacks is None:
-            self._stacks = self._others.bring_to(*self._stop)
+            with self._at_prompt(False):
+                self._stacks = self._others.bring_to(*self._stop)
 
         values, depth = [], own_frames.index(self.curframe)
         lanes = sorted(self._thread.warp.lanes, key=lambda lane: lane.index)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..language.memory import Transfer
-from ..language.threads import SimulationError
+from ..language.threads import NO_THREAD, SimulationError, running
 from ._counts import IDLE, Kind, Profiler
 from ._races import RaceDetector
 
@@ -53,6 +53,13 @@ class _CheckedMemory:
 class GlobalMemory(_CheckedMemory):
     """One of the caller's arrays, in place. Implements `language.memory.Memory`."""
 
+    is_shared = False
+    _races: RaceDetector | None = None
+
+    def watch_for_races(self) -> None:
+        """Too slow and too large for the arrays of `attention`."""
+        self._races = RaceDetector(self._name, self._start, is_initialised=True)
+
     @classmethod
     def at(cls, name: str, address: int, span: range, profiler: Profiler | None) -> "GlobalMemory":
         start = address + span.start
@@ -83,14 +90,19 @@ class GlobalMemory(_CheckedMemory):
 
     def _access(self, kind: Kind, address: int, size: int, valid: int) -> Any:
         """The bytes, or zeros that belong to nothing."""
-        if self._profiler:
-            counted = self._as_on_a_gpu(address) if valid else IDLE
-            self._profiler.note(kind, counted, size, sys._getframe(_KERNEL_DEPTH))
+        frame, is_kernels = sys._getframe(_KERNEL_DEPTH), _is_the_kernels()
+        if self._profiler and is_kernels:
+            self._profiler.note(kind, self._as_on_a_gpu(address) if valid else IDLE, size, frame)
         if not valid:
             return bytearray(size)
         if kind == "global write" and self._bytes.readonly:
             raise SimulationError(f"a write to {self}, which is read-only")
         offset = self._offset(address, size)
+        if self._races and is_kernels:
+            if kind == "global write":
+                self._races.write(address, size)
+            else:
+                self._races.read(address, size, frame)
         return self._bytes[offset : offset + size]
 
     def _as_on_a_gpu(self, address: Any) -> Any:
@@ -103,9 +115,12 @@ class SharedMemory(_CheckedMemory):
     What goes on in the background is done at once: the race detector lets nobody look too soon.
     """
 
+    is_shared = True
+
     def __init__(self, size: int, profiler: Profiler | None) -> None:
-        super().__init__("shared memory", 0, np.zeros(size, np.uint8), profiler)
-        self._races = RaceDetector(size)
+        name = "shared memory" if size else "shared memory, given no shared_bytes"
+        super().__init__(name, 0, np.zeros(size, np.uint8), profiler)
+        self._races = RaceDetector(name, 0, is_initialised=False)
         self._views: dict[np.dtype[Any], NDArray[Any]] = {}
 
     def load(self, address: int, dtype: np.dtype[Any]) -> Any:
@@ -140,9 +155,10 @@ class SharedMemory(_CheckedMemory):
 
     def _note_read(self, address: int, size: int) -> int:
         offset, frame = self._offset(address, size), sys._getframe(_KERNEL_DEPTH)
-        self._races.read(offset, size, frame)
-        if self._profiler:
-            self._profiler.note("shared", offset, size, frame)
+        if _is_the_kernels():
+            self._races.read(offset, size, frame)
+            if self._profiler:
+                self._profiler.note("shared", offset, size, frame)
         return offset
 
     def _write(self, address: int, data: bytes, in_background: bool) -> Transfer:
@@ -156,3 +172,9 @@ class SharedMemory(_CheckedMemory):
         if dtype not in self._views:
             self._views[dtype] = np.frombuffer(self._bytes, dtype, self._size // dtype.itemsize)
         return self._views[dtype]
+
+
+def _is_the_kernels() -> bool:
+    """Whether an access is. One from a debugger, live or post-mortem, must leave no trace."""
+    thread = running.thread
+    return thread is not NO_THREAD and not thread.block.at_prompt

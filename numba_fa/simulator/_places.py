@@ -37,7 +37,8 @@ class Place(list[Any]):
 def _describe(code: CodeType, offset: int) -> str:
     line = next(line for start, end, line in code.co_lines() if start <= offset < end) or 0
     text = linecache.getline(code.co_filename, line).partition("  # ")[0].strip()
-    return f"  {Path(code.co_filename).name}:{line} in {code.co_name}: {text}".removesuffix(": ")
+    file = Path(code.co_filename).name.strip("<>")
+    return f"  {file}:{line} in {code.co_name}: {text}".removesuffix(": ")
 
 
 def is_kernel_code(code: CodeType) -> bool:
@@ -50,6 +51,11 @@ def kernel_frames(frame: FrameType | None) -> Iterator[FrameType]:
         if is_kernel_code(frame.f_code):
             yield frame
         frame = frame.f_back
+
+
+def lines_of(frame: FrameType | None) -> list[tuple[CodeType, int]]:
+    """Unlike offsets, they are the same in threads that have come the same way."""
+    return [(f.f_code, f.f_lineno) for f in kernel_frames(frame)]
 
 
 def end_in_kernel(traceback: TracebackType | None) -> Place:

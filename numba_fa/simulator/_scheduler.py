@@ -10,7 +10,7 @@ from itertools import count
 from typing import Any
 
 from ..language.memory import Memory
-from ..language.threads import SimulationError, running
+from ..language.threads import NO_THREAD, SimulationError, running
 from ._clocks import Signal
 from ._memory import SharedMemory
 from ._places import Place, runs
@@ -26,9 +26,14 @@ def run_grid(
             f"debug_block is {settings.debugged[0]} and debug_thread is {settings.debugged[1]}, "
             f"but the launch has blocks 0 to {blocks - 1} and threads 0 to {threads - 1}"
         )
-    for index in range(blocks):
-        with _no_garbage_collection():
-            Block(index, blocks, threads, shared_bytes, settings).run(body)
+    if running.thread is not NO_THREAD:
+        raise RuntimeError("a kernel cannot launch another")
+    try:
+        for index in range(blocks):
+            with _no_garbage_collection():
+                Block(index, blocks, threads, shared_bytes, settings).run(body)
+    finally:
+        running.thread = NO_THREAD
 
 
 @contextmanager
@@ -56,6 +61,8 @@ class Block:
         self.state: dict[Any, Any] = {}
         self.waiting: list[tuple[SimulatedThread, Callable[[], bool]]] = []
         self.trace = sys.gettrace()  # for all threads, as a coverage tool's is
+        self.at_prompt = False
+        self.fault: Exception | None = None  # of a lane that a debugger has run
         self._settings = settings
         self._random = random.Random(f"{settings.seed} {index}")
         self._signal_numbers = count()
@@ -117,6 +124,8 @@ class Block:
             for _ in range(len(warp.ready)):  # each lane up to its next meeting
                 if warp.ready:  # a debugger may have taken some there
                     warp.ready.popleft().resume()
+                if self.fault:
+                    raise self.fault
 
     def _choose(self, warps: list[Warp], last: int) -> Warp:
         match self._settings.warp_order:

@@ -31,6 +31,8 @@ def simulation(
 ) -> Iterator[Counts]:
     """Steer the simulator for a while, and count what it runs. Its checks are always on.
 
+    Meanwhile `backend="auto"` means the simulator, even where there is a GPU.
+
     Args:
         warp_order: Which warp goes next. With "ascending" the first that can, so that warps drift
             as far apart as the barriers allow; with "descending" the last; with "lockstep" each in
@@ -57,6 +59,9 @@ def simulation(
         yield counts
     finally:
         current.reset(token)
+        if outer := current.get().profiler:
+            for name, value in vars(counts).items():
+                vars(outer.counts)[name] += value
 
 
 def whole_number(name: str, value: Any, least: int) -> int:

@@ -14,7 +14,7 @@ from greenlet import greenlet
 
 from ..language.threads import Collective, SimulationError, running
 from ._clocks import Clock
-from ._places import Place, end_in_kernel
+from ._places import Place, end_in_kernel, lines_of
 
 if TYPE_CHECKING:
     from ._scheduler import Block
@@ -43,12 +43,15 @@ class SimulatedThread:
         self.block = block
         self.warp = warp
         self.warp_signal = warp.signal
-        self.clock = Clock(index, block.size)
+        self.clock = Clock(block.index, index, block.size)
         self.state: dict[str, Any] = {}
         self.waits_for: str | Callable[[], str] = ""
         self.body = body
         self.own_trace: Any = None  # a debugger's, which must follow no other thread
+        self.pauses = 0
         self.coroutine = greenlet(self._run)
+        self._caller: Any = None  # the frame that last reached a collective,
+        self._outer_lines: list[Any] = []  # and the lines that led there
 
     def resume(self) -> None:
         running.thread = self
@@ -59,10 +62,14 @@ class SimulatedThread:
 
     def with_warp(self, collective: Collective, *operands: Any) -> Any:
         warp, lane, caller = self.warp, self.index % 32, sys._getframe(2)
-        site = collective, caller.f_code, caller.f_lasti
+        if self.block.at_prompt:
+            raise RuntimeError(f"a {name_of(collective)} takes the whole warp; use matrix or lanes")
+        if caller is not self._caller:
+            self._caller, self._outer_lines = caller, lines_of(caller.f_back)
+        site = collective, caller.f_code, self._outer_lines, caller.f_lasti
         if not warp.arrived:
             warp.collective, warp.site, warp.line = collective, site, caller.f_lineno
-        elif site != warp.site and (site[:2], caller.f_lineno) != (warp.site[:2], warp.line):
+        elif site != warp.site and (site[:3], caller.f_lineno) != (warp.site[:3], warp.line):
             other = warp.arrived[0]
             raise SimulationError(
                 f"divergent warp: thread {self.index} is at a {name_of(collective)}, and thread "
@@ -90,6 +97,7 @@ class SimulatedThread:
 
     def pause(self, waits_for: str | Callable[[], str]) -> None:
         self.waits_for = waits_for
+        self.pauses += 1
         if sys.gettrace() is not self.block.trace:
             self.own_trace = sys.gettrace()
             sys.settrace(self.block.trace)

@@ -74,6 +74,14 @@ def test_refuses_what_does_not_suit_the_problem(config, gpu, dtype, message):
         specialise(config, GPUS[gpu], dtype, 256, 256, False)
 
 
+def test_load_counts_get_tiles_that_have_so_many_and_double_buffering_needs_a_second_batch():
+    problem = GPUS["sm_80"], "float16", 128, 128, False
+    assert specialise(KernelConfig(k_load_tiles=32), *problem).block_k == 64
+    whole = {"q_load_tiles": "all", "k_load_tiles": "all", "v_load_tiles": 32}
+    with pytest.raises(ValueError, match="each operand is one batch"):
+        specialise(KernelConfig(block_k=64, double_buffer_loads=True, **whole), *problem)
+
+
 def test_refuses_a_product_too_wide_for_the_registers_at_the_start():
     problem = GPUS["sm_90"], "float16", 64, 208, False
     with pytest.raises(ValueError, match="a thread has 128"):

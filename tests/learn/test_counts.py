@@ -56,7 +56,16 @@ def test_global_bytes_and_sectors(stride, offset, sectors):
 
     with learn.simulation() as counts:
         learn.launch(kernel, np.zeros(300, np.float32), np.zeros(32, np.float32))
-    assert counts == learn.Counts(0, 0, 0, 128, 128, sectors, 4)
+    assert counts == learn.Counts(
+        bytes_read=128, bytes_written=128, sectors_read=sectors, sectors_written=4
+    )
+
+
+def test_an_outer_simulation_counts_an_inner_one_and_auto_means_the_simulator(recwarn):
+    with learn.simulation() as outer, learn.simulation() as inner:
+        numba_fa.attention(*random_qkv(4, 4))
+    assert outer == inner != learn.Counts()
+    assert not recwarn
 
 
 def count(tokens=64, **fields):

@@ -142,3 +142,72 @@ def test_quitting_ends_the_launch(tmp_path):
     *_, end = debug(tmp_path, "BREAKS = False" + OWN_KERNEL, "next", "lanes lane", "quit")
     assert "BdbQuit" in end
     assert "done" not in end
+
+
+def test_looking_at_the_prompt_leaves_no_trace(tmp_path):
+    *_, peek, collective, _, end = debug_attention(
+        tmp_path,
+        '"mma", block_q=32, warps=2',
+        3,
+        "break forward_mma.py:" + line_of(forward_mma, "softmax.normalise").rpartition(":")[2],
+        "continue",
+        "p list(map(q_tile.data.__getitem__, range(0, 512, 8))) and 'seen'",
+        "p __import__('numba_fa').learn.as_matrix(acc)",
+        "clear 1",
+        "continue",
+    )
+    assert peek == "'seen'\n"
+    assert "takes the whole warp; use matrix or lanes" in collective
+    assert "right: True" in end
+
+
+def test_breakpoints_work_in_an_edited_file(tmp_path):
+    edit = """learn.edited("softmax.py", "reciprocal(total)", "ONE / total"), learn.simulation"""
+    program = ATTENTION.replace("learn.simulation", edit).replace("THREAD", "0")
+    line = line_of(softmax, "reciprocal(total)").rpartition(":")[2]
+    commands = f"break softmax.py:{line}", "continue", "clear 1", "continue"
+    *_, stop, _, end = debug(tmp_path, program.replace("CONFIG", '"mma"'), *commands)
+    assert "-> scale_row(out, m, r, ONE / total)" in stop
+    assert "right: True" in end
+
+
+LOOPS = """
+import numpy as np
+from numba_fa import learn
+
+def kernel(x):
+    i, n, total = learn.thread_index(), 0, 0
+    while n < 3:
+        total += i
+        n += 1
+    for j in range(i, 64, 32):
+        total += j
+    x[i] = total
+    learn.sync_warp()
+
+with learn.simulation(debug_thread=0):
+    learn.launch(kernel, np.zeros(31))
+print("done")
+"""
+
+
+def test_lanes_keep_up_in_any_loop_and_their_faults_are_not_lost(tmp_path):
+    *_, in_while, _, _, in_for, _, _, fault, end = debug(
+        tmp_path,
+        LOOPS,
+        "break 8, n == 2",
+        "continue",
+        "lanes n, total",
+        "break 11, j >= 32",
+        "continue",
+        "lanes j",
+        "break 13",
+        "continue",
+        "lanes total",
+        "continue",
+    )
+    assert in_while.splitlines() == [f"{i:2}: (2, {2 * i})" for i in range(32)]
+    assert in_for.splitlines() == [f"{i:2}: {32 + i}" for i in range(32)]
+    assert "out of bounds" in fault
+    assert "out of bounds" in end
+    assert "done" not in end

@@ -27,6 +27,14 @@ def test_an_edit_lasts_as_long_as_its_block():
     assert (attend() == 1).all()
 
 
+def test_an_edit_is_never_passed_over_for_a_gpu():
+    q, k, v = random_qkv(4, 16)
+    with learn.edited(*NO_DIVISION):
+        assert (numba_fa.attention(0 * q, k, np.ones_like(v)) == 16).all()
+        with pytest.raises(ValueError, match="is for the simulator"):
+            numba_fa.attention(q, k, v, backend="cuda")
+
+
 def test_an_edit_never_reaches_the_cubin_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBA_FA_CACHE_DIR", str(tmp_path))
     with learn.edited(*NO_DIVISION), pytest.raises(RuntimeError, match="for the simulator alone"):

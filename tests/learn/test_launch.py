@@ -104,6 +104,22 @@ def copies_to_global_memory(values):
     learn.cp_async(values, values, True)
 
 
+def loads_a_matrix_from_global_memory(values):
+    learn.ldmatrix(learn.registers((4,), np.uint32(0)), values)
+
+
+def swaps_the_operands_of_mma(values):
+    a, b = (learn.registers((n,), np.uint32(0)) for n in (4, 2))
+    learn.mma_float16(learn.registers((2, 2), np.float32(0)), b, a)
+
+
+def diverges_above_a_helper(values):
+    if thread_index() < 16:
+        learn.sum_across_lanes(1)
+    else:
+        learn.sum_across_lanes(2)
+
+
 def skips_a_barrier_in_one_warp(values):
     if thread_index() < 32:
         sync_block()
@@ -132,6 +148,9 @@ def shuffles_on_two_lines(values):
         (trusts_a_shuffle_to_order_memory, "thread 0 reads .* 0x4, which thread 1 writes"),
         (copies_to_global_memory, "needs a pointer to shared memory"),
         (skips_a_barrier_in_one_warp, "(?s)0-31 wait for the rest of the block.*32-63 have ended"),
+        (loads_a_matrix_from_global_memory, "needs a pointer to shared memory, not .* in values"),
+        (swaps_the_operands_of_mma, "a is 2 registers of uint32; pass 4 of uint32"),
+        (diverges_above_a_helper, "divergent warp: thread 16"),
         (returns_early, "threads 32-39 wait at a sync_block for threads 40-63, which have ended"),
         (shuffles_on_two_lines, "divergent warp: thread 16 is at a shuffle, and thread 0 waits"),
     ],
@@ -140,8 +159,64 @@ def test_faults_name_the_thread_and_the_line(kernel, message):
     values = np.frombuffer(np.zeros(8, np.uint32).data.toreadonly(), np.uint32)
     with pytest.raises(learn.SimulationError, match=message) as caught:
         learn.launch(kernel, values, threads=64, shared_bytes=256)
-    assert caught.traceback[-1].name == kernel.__name__
-    assert f"test_launch.py:{caught.traceback[-1].lineno + 1} in" in str(caught.value)
+    *_, guilty = (entry for entry in caught.traceback if entry.name == kernel.__name__)
+    assert f"test_launch.py:{guilty.lineno + 1} in" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("blocks", "lanes", "message"),
+    [
+        (1, 2, "missing barrier: thread 1 reads total at 0x4, which thread 0 writes"),
+        (
+            2,
+            1,
+            "race between blocks: thread 0 reads total at 0x4, which thread 0 of block 0 writes",
+        ),
+    ],
+)
+def test_races_in_an_array(blocks, lanes, message):
+    def kernel(total):
+        if thread_index() < lanes:
+            total[1] += 1
+
+    with pytest.raises(learn.SimulationError, match=message):
+        learn.launch(kernel, np.zeros(2, np.int32), blocks=blocks)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int32, np.int64])
+def test_numpy_integers_are_indices(dtype):
+    def kernel(source, indices, target):
+        index, tile = indices[thread_index()], shared_memory(np.float32)
+        tile[index] = ptr(source, index)[0]
+        target[thread_index()] = ptr(tile)[index]
+
+    indices, target = np.arange(0, 256, 8).astype(dtype), np.zeros(32, np.float32)
+    learn.launch(kernel, np.arange(256, dtype=np.float32), indices, target, shared_bytes=1024)
+    np.testing.assert_array_equal(target, indices)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "error", "message"),
+    [
+        (lambda x: x[0, 1], TypeError, "a pointer takes one integer"),
+        (lambda x: x[0:2], TypeError, "a pointer takes one integer"),
+        (lambda x: x[1.0], TypeError, "a pointer takes one integer"),
+        (lambda x: ptr(x, 0, 1), TypeError, "a pointer takes one integer"),
+        (lambda x: learn.registers((4,), 0.0), TypeError, r"such as np.float32\(0\)"),
+        (lambda x: shared_memory(np.uint8)[0], learn.SimulationError, "given no shared_bytes"),
+        (lambda x: (yield), TypeError, "no yield"),
+        (lambda x: learn.launch(thread_index), RuntimeError, "cannot launch another"),
+    ],
+)
+def test_natural_mistakes_get_a_clear_error(kernel, error, message):
+    with pytest.raises(error, match=message):
+        learn.launch(kernel, np.zeros((2, 2)))
+    with pytest.raises(RuntimeError, match="only a kernel can call this"):
+        thread_index()
+
+
+def test_fma_of_python_numbers():
+    assert learn.fma(2, 0.25, 0.25) == 0.75
 
 
 def test_python_errors_name_the_thread():

@@ -93,7 +93,7 @@ BUGS = {
     "a copy past the last row": Bug(
         MMA,
         ("shared_tiles.py", "(row < rows_left) & ", ""),
-        r"out of bounds: 16 bytes at offset \d+ of buffer [012] \(\d+ bytes\)\nThread \d+ of block",
+        r"out of bounds: 16 bytes at offset \d+ of [qkv] \(\d+ bytes\)\nThread \d+ of block",
         "cp_async(",
     ),
     "a tile past the end of shared memory": Bug(
@@ -105,7 +105,7 @@ BUGS = {
     "a misaligned chunk": Bug(
         MMA,
         ("shared_tiles.py", "first_row + lane_row), 8 *", "first_row + lane_row), 4 *"),
-        r"misaligned: 16 bytes at offset \d+ of buffer 0.*Thread (1|33) of block 0",
+        r"misaligned: 16 bytes at offset \d+ of q .*Thread (1|33) of block 0",
         "cp_async(",
     ),
     "a branch that lanes decide alone": Bug(
@@ -126,6 +126,22 @@ BUGS = {
         ("forward_wgmma.py", "  # O += P V", "; p[0, 1] = 0"),
         r"wgmma in flight: thread \d+ writes register \[0, 1\] of a product's left operand",
         "p[0, 1] = 0",
+    ),
+    "the accumulator scaled as a whole before the wait": Bug(
+        WGMMA,
+        ("forward_wgmma.py", "  # O += P V", "; acc *= ONE"),
+        r"wgmma in flight: thread \d+ writes registers of a product's accumulator",
+        "acc *= ONE",
+    ),
+    "a product that one warp of four leaves out": Bug(
+        WGMMA,
+        (
+            "wgmma_products.py",
+            "config.pv_from_registers(",
+            "thread_index() < 32 or config.pv_from_registers(",
+        ),
+        "deadlock.*Threads 32-127 wait for the rest of their warpgroup to start the same products",
+        "wgmma_wait(|barrier_sync(|mbarrier_try_wait(",
     ),
     "a stage that is never released": Bug(
         WGMMA,
