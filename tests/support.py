@@ -95,7 +95,7 @@ def run_kernel(backend, kernel, config, arguments, arrays, blocks=1):
         copy.copy_back()
 
 
-def textbook(q, k, v, scale=None, causal=False):
+def textbook(q, k, v, scale=None, causal=False, window=None, softcap=None):
     """The plain formula, each step rounded to the inputs' dtype."""
     dtype = q.dtype
     wide = np.float64 if dtype == np.float64 else np.float32
@@ -109,9 +109,13 @@ def textbook(q, k, v, scale=None, causal=False):
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     with np.errstate(all="ignore"):
         scores = rounded(rounded(q @ k.swapaxes(2, 3)) * wide(scale))
-        if causal:
-            visible = np.tri(queries, keys, 0 if causal == "top_left" else keys - queries, bool)
-            scores = np.where(visible, scores, -np.inf)
+        if softcap:
+            scores = rounded(rounded(np.tanh(scores / wide(softcap))) * wide(softcap))
+        diagonal = 0 if causal == "top_left" else keys - queries
+        left, right = (queries + keys if x is None else min(x, 2**20) for x in window or [None] * 2)
+        visible = np.tri(queries, keys, diagonal + (0 if causal else right), bool)
+        visible &= ~np.tri(queries, keys, diagonal - left - 1, bool)
+        scores = np.where(visible, scores, -np.inf)
         weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
         weights = rounded(np.nan_to_num(weights / weights.sum(-1, keepdims=True)))
     return rounded(weights @ v).swapaxes(1, 2)

@@ -9,7 +9,7 @@ from ..arrays._library import Job
 from ..arrays._operands import Operands, library_of
 from ..config import KernelConfig
 from ._backends import FALLBACK, choose_backend, make_job, warn_of_fallback_once
-from ._request import Options, Request, check_no_overlap, check_options, check_request
+from ._request import Options, Request, check_no_overlap, check_options, check_request, check_window
 
 
 def attention(
@@ -19,6 +19,8 @@ def attention(
     *,
     scale: float | None = None,
     causal: bool | Literal["bottom_right", "top_left"] = False,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
     layout: Literal["bshd", "bhsd"] = "bshd",
     return_lse: bool = False,
     out: Any = None,
@@ -36,6 +38,9 @@ def attention(
         scale: Any finite number. The default is 1 / sqrt(head_dim).
         causal: With True or "bottom_right", query i sees the keys up to i + seq_k - seq_q.
             With "top_left" it sees those up to i. A query that sees none gets zeros.
+        window: (left, right): a query sees only so many keys before and after its diagonal key,
+            which is the last that it would see if causal. None leaves a side open.
+        softcap: Replace each scaled score s by softcap * tanh(s / softcap).
         layout: "bhsd" if heads come before tokens, in the inputs and in the result.
         return_lse: Also return the log of each softmax's denominator: float32,
             (batch, heads, seq_q).
@@ -56,10 +61,13 @@ def attention(
     operands = Operands((q, k, v) if out is None else (q, k, v, out), stream)
     descriptions = operands.descriptions
     where = choose_backend(backend, operands.device, stream)
+    if window is not None:
+        window = check_window(window)  # the cache would not look at the types inside it
+    options = scale, causal, layout, return_lse, config, window, softcap
     try:
-        request, spans, job = _plan(where, scale, causal, layout, return_lse, config, *descriptions)
+        request, spans, job = _plan(where, *options, *descriptions)
     except TypeError:  # perhaps an unhashable option, which deserves a better message
-        check_options(Options(scale, causal, layout, return_lse, config))
+        check_options(Options(*options))
         raise
     if out is not None:
         claim_out(out, request, spans, operands)
@@ -91,8 +99,11 @@ def _plan(
     layout: Any,
     return_lse: Any,
     config: Any,
+    window: Any,
+    softcap: Any,
     *descriptions: Description,
 ) -> tuple[Request, list[range], Job]:
-    request = check_request(descriptions, Options(scale, causal, layout, return_lse, config))
+    options = Options(scale, causal, layout, return_lse, config, window, softcap)
+    request = check_request(descriptions, options)
     spans = [layout.span for layout in request.layouts]
     return request, spans, make_job(request, len(descriptions) == 3, *where)

@@ -33,6 +33,8 @@ def autotune(
     *,
     scale: float | None = None,
     causal: bool | Literal["bottom_right", "top_left"] = False,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
     layout: Literal["bshd", "bhsd"] = "bshd",
     config: KernelConfig | None = None,
     refresh: bool = False,
@@ -44,7 +46,8 @@ def autotune(
     call searches. That compiles and times some dozens of kernels, and waits for the GPU.
 
     Args:
-        q, k, v, scale, causal, layout: As for `attention`. The arrays must be on a GPU.
+        q, k, v: As for `attention`, and on a GPU.
+        scale, causal, window, softcap, layout: As for `attention`.
         config: Fields that are set stay fixed, and the others are searched.
         refresh: Search even if a winner is remembered.
         progress: Show a progress bar on standard error.
@@ -52,7 +55,7 @@ def autotune(
     for name, flag in ("refresh", refresh), ("progress", progress):
         if not isinstance(flag, bool):
             raise TypeError(f"{name} is {flag!r}; use True or False")
-    options = Options(scale, causal, layout, False, config)
+    options = Options(scale, causal, layout, False, config, window, softcap)
     request = check_request(Operands((q, k, v), None).descriptions, options)
     if request.q.device == HOST:
         raise TypeError("q is on the host, and only a GPU can be timed; pass arrays on a GPU")
@@ -73,8 +76,10 @@ def autotune(
         with suppress(ValueError):  # tuned by a release with other limits
             return complete(winner).as_kernel_config()
 
+    keywords = {name: x for name, x in options._asdict().items() if name != "config"}
+
     def repeater(candidate: Specialisation) -> Repeater:
-        call = partial(attention, q, k, v, scale=scale, causal=causal, layout=layout)
+        call = partial(attention, q, k, v, **keywords)
         run = partial(repeat, partial(call, config=candidate.as_kernel_config()))
         return lambda times: _started(run(times))
 
@@ -90,13 +95,17 @@ def problem_class(request: Request, gpu: Gpu) -> _winners.ProblemClass:
     batch, queries, heads, head_dim = request.in_bshd_order(request.q).shape
     _, keys, kv_heads, head_dim_v = request.in_bshd_order(request.v).shape
     sizes = {"seq_q": queries, "seq_k": keys, "heads": batch * heads, "group": heads // kv_heads}
+    left, right = request.window
+    sizes |= {} if left is None else {"window_left": left + 1}
+    sizes |= {"window_right": right} if right else {}
     return {
         "gpu": str(gpu),
         "multiprocessors": gpu.multiprocessors,
         "dtype": request.q.dtype,
         "head_dim": head_dim,
         "head_dim_v": head_dim_v,
-        "causal": request.causal is not None,
+        "causal": right == 0,
+        **({"softcap": True} if request.softcap else {}),
         **{name: 1 << (size - 1).bit_length() for name, size in sizes.items()},
         "fixed": _winners.given_fields(request.config),
     }

@@ -13,7 +13,7 @@ from ..config._gpu import Gpu
 from ..config._specialisation import round_up
 from ..kernels import forward_mma, forward_simple, forward_wgmma
 from ..kernels.copy import Copy, CopyConfig, Strided, copy_rows
-from ..kernels.mask import Mask
+from ..kernels.mask import band_mask
 from ..kernels.problem import LogSumExp, Problem, Tensor
 from ..kernels.scale import split_scale
 from ..kernels.schedule import Schedule
@@ -73,7 +73,9 @@ def plan_forward(request: Request, gpu: Gpu) -> Forward:
 
 
 def _choose_config(request: Request, gpu: Gpu, inputs: list[Layout]) -> Specialisation:
-    problem = request.q.dtype, request.q.shape[-1], request.v.shape[-1], request.causal is not None
+    left, right = request.window
+    variant = right is not None, left is not None, request.softcap is not None
+    problem = request.q.dtype, request.q.shape[-1], request.v.shape[-1], *variant
     config = specialise(request.config, gpu, *problem)
     if config.kernel == "wgmma" and request.config.kernel is None:
         widths = config.head_dim, config.head_dim, config.head_dim_v
@@ -138,8 +140,8 @@ def _attention(
         _tensor(v),
         _tensor(out),
         LogSumExp(lse_buffer, heads, queries if request.lse else 0),
-        split_scale(request.scale, config.real),
-        Mask(keys, diagonal=0 if request.causal == "top_left" else keys - queries),
+        split_scale(request.scale, request.softcap, config.real),
+        band_mask(queries, keys, 0 if request.top_left else keys - queries, *request.window),
         schedule,
     )
     tasks = schedule.all_heads * schedule.tasks_per_head

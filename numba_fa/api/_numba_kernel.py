@@ -48,6 +48,8 @@ def numba_kernel(
     *,
     scale: float | None = None,
     causal: bool | Literal["bottom_right", "top_left"] = False,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
     layout: Literal["bshd", "bhsd"] = "bshd",
     return_lse: bool = False,
     out: Any = None,
@@ -59,7 +61,7 @@ def numba_kernel(
     """
     operands = Operands((q, k, v) if out is None else (q, k, v, out), None)
     request = check_request(
-        operands.descriptions, Options(scale, causal, layout, return_lse, config)
+        operands.descriptions, Options(scale, causal, layout, return_lse, config, window, softcap)
     )
     device = request.q.device
     if device == HOST or type(operands.library).__name__ == "Jax":

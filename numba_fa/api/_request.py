@@ -15,6 +15,9 @@ from ..config._specialisation import ITEM_BYTES
 
 MAX_HEAD_DIM = 256
 MAX_TOKENS = 2**30  # positions, and differences between them, must fit in 32 bits
+MAX_SOFTCAP = 1e9  # far beyond any score, and scale / softcap must not underflow
+
+Window = tuple[int | None, int | None]
 
 
 class Options(NamedTuple):
@@ -25,6 +28,8 @@ class Options(NamedTuple):
     layout: Any
     return_lse: Any
     config: Any
+    window: Any = None
+    softcap: Any = None
 
 
 class Request(NamedTuple):
@@ -37,7 +42,9 @@ class Request(NamedTuple):
     lse: Layout | None
     heads_first: bool
     scale: float
-    causal: str | None  # "bottom_right" or "top_left"
+    softcap: float | None
+    top_left: bool  # whether the diagonal starts in that corner, or ends in the opposite one
+    window: Window  # causality is a right side of 0
     config: KernelConfig
 
     @property
@@ -68,7 +75,14 @@ def check_request(descriptions: Sequence[Description], options: Options) -> Requ
     q, k, v = layouts[:3]
     out = Layout.contiguous((*q.shape[:-1], v.shape[-1]), q.dtype, q.device)
     config = options.config or KernelConfig()
-    request = Request(q, k, v, out, None, options.layout == "bhsd", 1.0, causal, config)
+    left, right = check_window(options.window) or (None, None)
+    scores = (
+        1.0,
+        _check_softcap(options.softcap),
+        causal == "top_left",
+        (left, 0 if causal else right),
+    )
+    request = Request(q, k, v, out, None, options.layout == "bhsd", *scores, config)
     _check_shapes(request, options.layout)
     if len(layouts) > 3:
         _check_out(layouts[3], out.shape)
@@ -82,7 +96,8 @@ def check_request(descriptions: Sequence[Description], options: Options) -> Requ
 
 def check_options(options: Options) -> tuple[float | None, str | None]:
     """The scale and the causal alignment."""
-    scale, causal, layout, return_lse, config = options
+    scale, causal, layout, return_lse, config, _, softcap = options
+    _check_softcap(softcap)
     if not isinstance(layout, str) or layout not in ("bshd", "bhsd"):
         raise ValueError(f'layout is {layout!r}; use "bshd" or "bhsd"')
     if not isinstance(return_lse, bool | np.bool_):
@@ -103,6 +118,34 @@ def check_options(options: Options) -> tuple[float | None, str | None]:
         if math.isfinite(scale):
             return float(scale), causal
     raise ValueError(f"scale is {scale}; use a finite number")
+
+
+def check_window(window: Any) -> Window | None:
+    if window is None:
+        return None
+    advice = "use (left, right), each a number of keys, or None for no limit on that side"
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise TypeError(f"window is {window!r}; {advice}")
+    for side in window:
+        if isinstance(side, bool) or not isinstance(side, numbers.Integral | None):
+            raise TypeError(f"window is {window!r}; {advice}")
+        if side is not None and int(side) < 0:
+            raise ValueError(f"window is {window!r}, and a side cannot be negative; {advice}")
+    left, right = (None if side is None else int(side) for side in window)
+    return left, right
+
+
+def _check_softcap(softcap: Any) -> float | None:
+    if softcap is None:
+        return None
+    if isinstance(softcap, bool) or not isinstance(softcap, numbers.Real):
+        raise TypeError(f"softcap is {softcap!r}; use a Python or NumPy number, or None")
+    with suppress(OverflowError):
+        if 0 < float(softcap) <= MAX_SOFTCAP:
+            return float(softcap)
+    raise ValueError(
+        f"softcap is {softcap}; use a number above 0 and up to {MAX_SOFTCAP:g}, or None"
+    )
 
 
 def check_no_overlap(request: Request, spans: Sequence[range], addresses: Sequence[int]) -> None:

@@ -18,10 +18,18 @@ class Tiles(NamedTuple):
 
 
 def specialise(
-    config: KernelConfig, gpu: Gpu, dtype: str, head_dim: int, head_dim_v: int, causal: bool
+    config: KernelConfig,
+    gpu: Gpu,
+    dtype: str,
+    head_dim: int,
+    head_dim_v: int,
+    causal: bool,
+    windowed: bool = False,
+    softcapped: bool = False,
 ) -> Specialisation:
     """The first of the preferred kernels and tilings that agrees with `config` and fits the GPU."""
-    problem = dtype, head_dim, head_dim_v, causal
+    variant = causal, windowed, softcapped
+    problem = dtype, head_dim, head_dim_v, *variant
     kernel = config.kernel or ("mma" if switches_of(config) else None)
     if kernel is None:
         with suppress(ValueError):  # it suits fewer GPUs and fewer tile sizes than the others
@@ -44,7 +52,7 @@ def specialise(
     misfits = []
     for tiles in _preferred_tiles(kernel, max(head_dim, head_dim_v), causal):
         sizes = _overridden(tiles, config)
-        candidate = kind(kernel, *sizes, dtype, head_dim, head_dim_v, causal, **switches)
+        candidate = kind(kernel, *sizes, dtype, head_dim, head_dim_v, *variant, **switches)
         obstacle = _obstacle(candidate, gpu)
         if obstacle is None:
             misfit = _misfit_of_loads(candidate)

@@ -32,7 +32,9 @@ class Specialisation:
     dtype: str
     head_dim: int  # of Q and K
     head_dim_v: int
-    causal: bool
+    causal: bool  # or with a window's right side, which is the same to a kernel
+    windowed: bool = False  # with a window's left side
+    softcapped: bool = False
     # The switches of "mma", at their fastest. The other kernels share a few, at fixed values.
     async_copy: bool = True
     eager_load_blocks: bool = True

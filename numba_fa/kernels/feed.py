@@ -63,14 +63,14 @@ class Feed(NamedTuple):
         task = Task(int(slot[0]), int(slot[1]), int(slot[2]), from_lane(int32(int(slot[3])), 0))
         return task, ptr(tiles, group * 64 * self.config.qk_width)
 
-    def release_step(self, key: int, key_end: int) -> None:
+    def release_step(self, key: int, key_start: int, key_end: int) -> None:
         """After the wait for S at `key`, which is also the wait for P V of the step before."""
         self.k.release()
-        if key > 0:
+        if key > key_start:
             self.v.release()
         # Not straight after `ldmatrix`, which the TMA could overtake. A product has used it by now.
         is_last = int32(key + self.config.block_k) >= key_end
-        if key == 0 if self.config.q_in_registers else is_last:
+        if key == key_start if self.config.q_in_registers else is_last:
             self.release_task()
 
     def release_task(self) -> None:

@@ -24,13 +24,13 @@ def attention_forward(config: Specialisation, problem: Problem) -> None:
     q, k, v, out = problem.matrices(task)
     warp_row = thread_index() // 32 * config.warp_rows
     warp_query = task.first_query + warp_row
-    key_end = problem.key_end(config, task.first_query, config.block_q)
+    key_start, key_end = problem.key_span(config, task.first_query, config.block_q)
 
     v_tile = shared_tile(config, shared_memory(np.uint16), config.block_k, config.head_dim_v)
     k_tile = shared_tile(config, v_tile.end(), config.block_k, config.head_dim)
     q_tile = shared_tile(config, k_tile.end(), config.block_q, config.head_dim)
     out_tile = shared_tile(config, v_tile.end(), config.block_q, config.head_dim_v)  # over K and Q
-    walk = KeyWalk(config, k, v, k_tile, v_tile, key_end)
+    walk = KeyWalk(config, k, v, k_tile, v_tile, key_start, key_end)
     queries = query_operand(q_tile, warp_row, registers((config.q_slots, 2, 2), np.uint32(0)))
     acc = registers((config.m_tiles, config.out_tiles, 2, 2), ZERO)
     softmax = OnlineSoftmax(
@@ -41,7 +41,7 @@ def attention_forward(config: Specialisation, problem: Problem) -> None:
         correction=registers((config.m_tiles, 2), ONE),
     )
 
-    if key_end > 0:  # start no copy that nothing will wait for
+    if key_end > key_start:  # start no copy that nothing will wait for
         q_tile.start_load(q, task.first_query)
         walk.begin()
         queries.load_if_kept()
@@ -51,7 +51,7 @@ def attention_forward(config: Specialisation, problem: Problem) -> None:
         add_product_transposed(config, scores, queries, k_tile)  # S = Q K^T
         walk.wait_for_v(key)
 
-        problem.scale.apply_sign(scores)
+        problem.scale.prepare(config, scores)
         problem.mask.apply(config, scores, warp_query, key)
         if softmax.update_max(scores):  # m = max(m, rowmax(S))
             softmax.rescale(acc)  # O = exp(old m - m) O

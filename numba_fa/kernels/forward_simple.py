@@ -20,7 +20,7 @@ def attention_forward(config: Specialisation, problem: Problem) -> None:
     q, k, v, out = problem.matrices(task)
     warp_row = thread_index() // 32 * config.warp_rows
     warp_query = task.first_query + warp_row
-    key_end = problem.key_end(config, task.first_query, config.block_q)
+    key_start, key_end = problem.key_span(config, task.first_query, config.block_q)
 
     q_tile = PlainTile(config, shared_memory(config.real), config.block_q, config.head_dim)
     k_tile = PlainTile(config, q_tile.end(), config.block_k, config.head_dim)
@@ -35,14 +35,14 @@ def attention_forward(config: Specialisation, problem: Problem) -> None:
     )
 
     q_tile.load(q, task.first_query)
-    for key in range(0, key_end, config.block_k):
+    for key in range(key_start, key_end, config.block_k):
         k_tile.load(k, key)
         sync_block()  # all of Q and K is there
         scores = registers((config.m_tiles, config.key_tiles, 2, 2), config.real(0))
         add_product_transposed(scores, q_tile, warp_row, k_tile)  # S = Q K^T
         sync_block()  # every warp has finished with K
 
-        problem.scale.apply_sign(scores)
+        problem.scale.prepare(config, scores)
         problem.mask.apply(config, scores, warp_query, key)
         if softmax.update_max(scores):  # m = max(m, rowmax(S))
             softmax.rescale(acc)  # O = exp(old m - m) O

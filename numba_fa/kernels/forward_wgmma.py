@@ -58,7 +58,13 @@ def _attend(
     """One warpgroup's share of a task."""
     group_query = int32(task.first_query + 64 * turns.group)
     warp_query = int32(group_query + thread_index() // 32 % 4 * 16)
-    key_end = problem.key_end(config, group_query, 64)
+    key_start, key_end = problem.key_span(config, group_query, 64)
+    if config.windowed:  # the task's blocks start where its first warpgroup needs them
+        task_start = problem.mask.start(config, task.first_query)
+        unseen = (key_start - task_start) // config.block_k if key_end > key_start else 0
+        key_end = key_end if key_end > key_start else task_start
+        key_start = int32(task_start + unseen * config.block_k)
+        _skip_keys(config, feed, turns, task_start, key_start)
 
     q = registers((config.qk_steps, 4), np.uint32(0))
     p = registers((config.pv_steps, 4), np.uint32(0))
@@ -71,23 +77,23 @@ def _attend(
         row_sum=registers((1, 2), ZERO),
         correction=registers((1, 2), ONE),
     )
-    if key_end <= 0:
+    if key_end <= key_start:
         feed.release_task()
     elif config.q_in_registers:
         load_queries(config, q, q_tile)
 
     # A turn covers P V of one step and Q K^T of the next.
-    key = int32(0)
+    key = key_start
     turns.take()
     while key < key_end:
         start_scores(config, scores, q, q_tile, feed.k.acquire())  # S = Q K^T
         turns.pass_on()
         wait_for_products(scores, acc, p)
-        feed.release_step(key, key_end)
+        feed.release_step(key, key_start, key_end)
 
-        problem.scale.apply_sign(scores)
+        problem.scale.prepare(config, scores)
         problem.mask.apply(config, scores, warp_query, key)
-        if key == 0:
+        if key == key_start:
             softmax.guess_max(scores)
         if not softmax.try_weights(scores, p):  # the short cut for all this:
             if softmax.update_max(scores):  # m = max(m, rowmax(S))
@@ -101,9 +107,10 @@ def _attend(
         key = int32(key + config.block_k)
     turns.pass_on()
     wait_for_products(scores, acc, p)
-    if key > 0:
+    if key > key_start:
         feed.v.release()
-    _skip_keys(config, feed, turns, key, problem.key_end(config, task.first_query, config.block_q))
+    _, task_end = problem.key_span(config, task.first_query, config.block_q)
+    _skip_keys(config, feed, turns, key, task_end)
 
     softmax.normalise(acc)  # O = O / l
     store_rows(config, problem.out.matrix(task.batch, task.head), warp_query, acc)

@@ -21,12 +21,13 @@ class KeyWalk(NamedTuple):
     v: Matrix
     k_tile: SharedTile
     v_tile: SharedTile
+    start: int
     end: int
 
     def blocks(self) -> range:
         """The first key of each block."""
         if self.config.descending_keys:
-            return range(self._first(), int32(-1), int32(-self.config.block_k))
+            return range(self._first(), int32(self.start - 1), int32(-self.config.block_k))
         return range(self._first(), self.end, int32(self.config.block_k))
 
     def begin(self) -> None:
@@ -47,9 +48,9 @@ class KeyWalk(NamedTuple):
         if self.config.eager_load_blocks:
             descends, step = self.config.descending_keys, self.config.block_k
             following = int32(key - step if descends else key + step)
-            if following >= 0 if descends else following < self.end:
+            if following >= self.start if descends else following < self.end:
                 self.k_tile.start_load(self.k, following)
 
     def _first(self) -> int:
-        last = (self.end - 1) // self.config.block_k * self.config.block_k
-        return int32(last if self.config.descending_keys else 0)
+        to_last = (self.end - 1 - self.start) // self.config.block_k * self.config.block_k
+        return int32(self.start + (to_last if self.config.descending_keys else 0))

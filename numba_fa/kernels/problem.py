@@ -80,7 +80,10 @@ class Problem(NamedTuple):
             self.out.matrix(task.batch, task.head),
         )
 
-    def key_end(self, config: Specialisation, first_query: int, queries: int) -> int:
-        """One past the last key that any of these queries sees. Some may not exist."""
+    def key_span(self, config: Specialisation, first_query: int, queries: int) -> tuple[int, int]:
+        """The first key that any of these queries sees, and one past the last. Some of the queries
+        may not exist. If they see no key, the end is not after the start.
+        """
         last_query = min(int32(first_query + queries), self.q.tokens) - 1
-        return int32(self.mask.end(config, last_query) if first_query <= last_query else 0)
+        end = int32(self.mask.end(config, last_query) if first_query <= last_query else 0)
+        return self.mask.start(config, first_query), end

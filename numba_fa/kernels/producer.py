@@ -33,13 +33,13 @@ def produce(config: HopperSpecialisation, arguments: HopperProblem, feed: Feed) 
         if number == IDLE:
             continue
         task = problem.schedule.task(config, number)
-        key_end = problem.key_end(config, task.first_query, config.block_q)
-        if k_first and key_end > 0:
-            feed.send_keys(feed.k, k, task, 0)
+        key_start, key_end = problem.key_span(config, task.first_query, config.block_q)
+        if k_first and key_end > key_start:
+            feed.send_keys(feed.k, k, task, key_start)
         feed.send_task(task, q)
-        if not k_first and key_end > 0:
-            feed.send_keys(feed.k, k, task, 0)
-        for key in range(int32(0), key_end, int32(config.block_k)):
+        if not k_first and key_end > key_start:
+            feed.send_keys(feed.k, k, task, key_start)
+        for key in range(key_start, key_end, int32(config.block_k)):
             feed.send_keys(feed.v, v, task, key)
             if int32(key + config.block_k) < key_end:
                 feed.send_keys(feed.k, k, task, key + config.block_k)

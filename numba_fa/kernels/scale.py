@@ -1,11 +1,12 @@
-"""The softmax scale, in the form that the kernels want."""
+"""The softmax scale and the soft cap, in the form that the kernels want."""
 
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..language.arithmetic import ONE
+from ..config import Specialisation
+from ..language.arithmetic import ONE, tanh, unroll
 from ..language.declarations import struct
 from ..language.types import Real, Registers
 from .fragments import scale_row
@@ -13,23 +14,31 @@ from .fragments import scale_row
 
 @struct
 class Scale(NamedTuple):
-    """The softmax scales inside its exponentials. That needs a positive factor, which leaves the
-    largest score the largest and -inf at -inf. Any other sign is applied to the scores first.
+    """The softmax scales inside its exponentials. That needs a positive `magnitude`, which leaves
+    the largest score the largest and -inf at -inf. The rest is done to the scores first.
     """
 
-    sign: Real  # 1, -1 or 0
-    magnitude: Real  # |scale| log2(e)
+    factor: Real  # the scale's sign: 1, -1 or 0. With a soft cap, scale / cap.
+    magnitude: Real  # |scale| log2(e). With a soft cap, cap log2(e).
 
-    def apply_sign(self, scores: Registers) -> None:
-        if self.sign != ONE:
+    def prepare(self, config: Specialisation, scores: Registers) -> None:
+        if config.softcapped:
+            for m in unroll(range(scores.shape[0])):
+                for n in unroll(range(scores.shape[1])):
+                    for r in range(2):
+                        scores[m, n, r, 0] = tanh(scores[m, n, r, 0] * self.factor)
+                        scores[m, n, r, 1] = tanh(scores[m, n, r, 1] * self.factor)
+        elif self.factor != ONE:
             for m in range(scores.shape[0]):
                 for r in range(2):
-                    scale_row(scores, m, r, self.sign)
+                    scale_row(scores, m, r, self.factor)
 
 
-def split_scale(scale: float, real: Any) -> Scale:
-    """On the host: `scale` for a kernel that computes in `real`."""
-    magnitude, limits = abs(scale) * math.log2(math.e), np.finfo(real)
-    if magnitude < float(limits.tiny):
+def split_scale(scale: float, softcap: float | None, real: Any) -> Scale:
+    """On the host: `scale` and `softcap` for a kernel that computes in `real`."""
+    tiny, largest = float(np.finfo(real).tiny), float(np.finfo(real).max)
+    magnitude = (softcap or abs(scale)) * math.log2(math.e)
+    if magnitude < tiny:
         return Scale(0.0, 1.0)
-    return Scale(math.copysign(1.0, scale), min(magnitude, float(limits.max)))
+    factor = min(abs(scale) / softcap, largest) if softcap else 1.0
+    return Scale(math.copysign(factor, scale), min(magnitude, largest))

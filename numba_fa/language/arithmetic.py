@@ -44,6 +44,11 @@ def log2(x: Float) -> Float:
     return np.log2(x)
 
 
+def tanh(x: Float) -> Float:
+    """Good to 2 units in the last place. The one-instruction form keeps only 11 bits."""
+    return np.tanh(x)
+
+
 def reciprocal(x: Float) -> Float:
     """1 / x. In float32 one instruction, good to 1 unit in the last place."""
     return type(x)(1) / x

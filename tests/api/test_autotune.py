@@ -66,9 +66,11 @@ def test_tries_only_what_fits_and_keeps_what_is_fixed(gpu, dtype, fixed, kernels
 
 
 def test_problems_are_classed_by_gpu_kind_and_rough_size():
-    def classed(queries=1000, keys=1000, gpu="sm_80", causal=False, config=None, **shape):
+    def classed(
+        queries=1000, keys=1000, gpu="sm_80", causal=False, config=None, variant=(), **shape
+    ):
         arrays = Operands(random_qkv(queries, keys, **shape), None).descriptions
-        request = check_request(arrays, Options(None, causal, "bshd", False, config))
+        request = check_request(arrays, Options(None, causal, "bshd", False, config, *variant))
         return json.dumps(_autotune.problem_class(request, GPUS[gpu]))
 
     assert classed() == classed(1024, 600)
@@ -78,6 +80,7 @@ def test_problems_are_classed_by_gpu_kind_and_rough_size():
         {"heads": 2, "kv_heads": 1},
         {"gpu": "sm_86"},
         {"causal": True},
+        *({"variant": x} for x in [((9, None),), ((99, None),), ((None, 9),), (None, 30)]),
         {"dtype": np.float32},
         {"config": KernelConfig("mma")},
     ]

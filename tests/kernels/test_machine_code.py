@@ -70,6 +70,9 @@ def test_mma(gpu, problem):
         ("float16", 64, 64, True),
         ("float16", 80, 80, False),
         ("bfloat16", 128, 128, True),
+        ("bfloat16", 64, 64, True, True, False),  # with a window
+        ("bfloat16", 256, 256, True, True, True),  # and a soft cap
+        ("float16", 128, 128, False, True, True),
         ("bfloat16", 192, 128, True),
         ("float16", 192, 192, False),
         ("bfloat16", 256, 256, True),
@@ -94,6 +97,13 @@ def test_wgmma(problem):
 def test_mma_compiles_for_newer_gpus():
     _, instructions, _ = build("mma", "sm_120", "bfloat16", 128, 128, True)
     assert count(instructions, "HMMA") > 0
+
+
+@pytest.mark.parametrize("kernel", ["simple", "mma"])
+def test_a_window_and_a_soft_cap_stay_in_registers_and_in_float32(kernel):
+    _, instructions, compiled = build(kernel, "sm_80", "bfloat16", 128, 128, True, True, True)
+    assert not uses_float64(instructions)
+    assert _resources.local_bytes(compiled) <= SPILL_BUDGET
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])

@@ -72,8 +72,8 @@ BUGS = {
         WGMMA,
         (
             "forward_wgmma.py",
-            "wait_for_products(scores, acc, p)\n        feed.release_step(key, key_end)",
-            "feed.release_step(key, key_end)\n        wait_for_products(scores, acc, p)",
+            "wait_for_products(scores, acc, p)\n        feed.release_step(key, key_start, key_end)",
+            "feed.release_step(key, key_start, key_end)\n        wait_for_products(scores, acc, p)",
         ),
         r"(wgmma in flight|missing barrier): thread 256 writes.*in start_(scores|output)",
         "tma_load(",

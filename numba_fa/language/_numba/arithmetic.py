@@ -87,6 +87,7 @@ def _unary(function: Callable[..., Any], single: str, double: str) -> None:
 
 _unary(arithmetic.exp2, "llvm.nvvm.ex2.approx.ftz.f", "__nv_exp2")
 _unary(arithmetic.log2, "__nv_log2f", "__nv_log2")
+_unary(arithmetic.tanh, "__nv_tanhf", "__nv_tanh")
 
 
 @compiles_to(arithmetic.reciprocal)
