@@ -23,7 +23,13 @@ from .schedule import Task
 from .shuffled_store import store_rows
 from .softmax import OnlineSoftmax
 from .turns import Turns
-from .wgmma_products import load_queries, start_output, start_scores, wait_for_products
+from .wgmma_products import (
+    load_queries,
+    pin_accumulator,
+    start_output,
+    start_scores,
+    wait_for_products,
+)
 
 
 def attention_forward(config: HopperSpecialisation, arguments: HopperProblem) -> None:
@@ -77,6 +83,7 @@ def _attend(
         row_sum=registers((1, 2), ZERO),
         correction=registers((1, 2), ONE),
     )
+    pin_accumulator(acc)  # or the compiler may write its zeros while a product runs
     if key_end <= key_start:
         feed.release_task()
     elif config.q_in_registers:

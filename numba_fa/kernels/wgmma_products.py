@@ -59,7 +59,7 @@ def start_output(
 ) -> None:
     """Start O += P V."""
     v_start = _descriptor_low(v_tile, config.block_k)
-    _pin_accumulator(acc)
+    pin_accumulator(acc)
     _pin_operand(p)
     wgmma_fence()
     for k in unroll(range(config.pv_steps)):
@@ -72,13 +72,13 @@ def start_output(
 def wait_for_products(scores: Registers, acc: Registers, p: Registers) -> None:
     """Wait for all that have been started."""
     wgmma_wait()
-    _pin_accumulator(scores)
-    _pin_accumulator(acc)
+    pin_accumulator(scores)
+    pin_accumulator(acc)
     _pin_operand(p)
 
 
 @device
-def _pin_accumulator(x: Registers) -> None:
+def pin_accumulator(x: Registers) -> None:
     """The compiler does not know that `wgmma` ends later than it starts. This holds `x` still."""
     for n in unroll(range(x.shape[1])):
         pin_floats(ptr(x, 0, n))
