@@ -1,6 +1,6 @@
 """Guards the registers of a `wgmma` that has started and has not been waited for."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,21 +9,29 @@ from ..language.threads import SimulationError, running
 from ..language.types import Registers
 
 
+class _Loan(NamedTuple):
+    """The array keeps it, so it holds no view: Python cannot collect a cycle through one."""
+
+    start: int
+    stop: int
+    may_read: bool
+    place: object
+
+
 class InFlight:
     """Lends the first `count` of `registers` to a product, until `finish`."""
 
     def __init__(self, registers: Registers, count: int, may_read: bool) -> None:
-        self.registers = np.asarray(registers).reshape(-1)[:count]
-        self.may_read = may_read
-        self.place = running.thread.place()
         self._owner = _owner(registers)
-        _loans(self._owner).append(self)
+        start = (_address(registers) - _address(self._owner)) // registers.itemsize
+        self._loan = _Loan(start, start + count, may_read, running.thread.place())
+        _loans(self._owner).append(self._loan)
         for array in self._owner, registers:
             if type(array) is RegisterArray:
                 array.__class__ = _Guarded
 
     def finish(self) -> None:
-        _loans(self._owner).remove(self)
+        _loans(self._owner).remove(self._loan)
         if not _loans(self._owner):
             self._owner.__class__ = RegisterArray  # at full speed again
 
@@ -62,8 +70,10 @@ class _Guarded(RegisterArray):
             return
         index = index if isinstance(index, tuple) else (index,)
         touched = np.asarray(self)[index if ... in index else (*index, ...)]
-        for loan in _loans(_owner(self)):
-            if (writes or not loan.may_read) and np.shares_memory(touched, loan.registers):
+        owner = _owner(self)
+        for loan in _loans(owner):
+            lent = np.asarray(owner).reshape(-1)[loan.start : loan.stop]
+            if (writes or not loan.may_read) and np.shares_memory(touched, lent):
                 part = "registers" if ... in index else f"register {list(index)}"
                 raise SimulationError(
                     f"wgmma in flight: thread {running.thread.index} "
@@ -81,13 +91,17 @@ def _used(value: Any, writes: bool) -> Any:
     return np.asarray(value)
 
 
+def _address(array: Registers) -> int:
+    return array.__array_interface__["data"][0]
+
+
 def _owner(array: Any) -> Any:
     while array.base is not None:
         array = array.base
     return array
 
 
-def _loans(owner: Any) -> list[InFlight]:
+def _loans(owner: Any) -> list[_Loan]:
     if not isinstance(owner, RegisterArray):
         raise TypeError("wgmma takes arrays made by `registers`")
     return vars(owner).setdefault("loans", [])

@@ -1,5 +1,6 @@
 """Each kind of bug, planted in a shipped kernel, stops the simulator at the guilty line."""
 
+import gc
 import linecache
 import re
 import traceback
@@ -10,6 +11,7 @@ import pytest
 
 import numba_fa
 from numba_fa import learn
+from numba_fa.language.memory import RegisterArray
 
 from ..support import assert_accurate, assert_same_bits, random_qkv, small_config
 
@@ -200,3 +202,15 @@ def test_the_shipped_kernels_are_clean_in_any_order(config):
             )
         assert_same_bits(results[0], results[-1])
     assert_accurate(results[0], q, k, v, causal=True)
+
+
+def test_a_fault_in_the_middle_of_a_product_leaks_no_registers():
+    def registers_alive():
+        gc.collect()
+        return sum(issubclass(type(x), RegisterArray) for x in gc.get_objects())
+
+    before = registers_alive()
+    bug = BUGS["the accumulator read before the wait"]
+    with learn.edited(*bug.edit), pytest.raises(learn.SimulationError):
+        numba_fa.attention(*random_qkv(30, 30), config=bug.config)
+    assert registers_alive() <= before
