@@ -7,6 +7,7 @@ last to arrive does the collective's work and wakes the rest.
 import sys
 from collections import deque
 from collections.abc import Callable
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -30,7 +31,6 @@ class Warp:
         self.arrived: list[SimulatedThread] = []
         self.collective: Any = None
         self.site: tuple[Any, ...] = ()
-        self.line = 0
         self.operands: list[tuple[Any, ...]] = [()] * 32
         self.results: Any = None
 
@@ -50,8 +50,8 @@ class SimulatedThread:
         self.own_trace: Any = None  # a debugger's, which must follow no other thread
         self.pauses = 0
         self.coroutine = greenlet(self._run)
-        self._caller: Any = None  # the frame that last reached a collective,
-        self._outer_lines: list[Any] = []  # and the lines that led there
+        # By collective: the frame that last reached it, and the calls that led there.
+        self._callers: dict[Collective, tuple[Any, Any]] = {}
 
     def resume(self) -> None:
         running.thread = self
@@ -64,18 +64,14 @@ class SimulatedThread:
         warp, lane, caller = self.warp, self.index % 32, sys._getframe(2)
         if self.block.at_prompt:
             raise RuntimeError(f"a {name_of(collective)} takes the whole warp; use matrix or lanes")
-        if caller is not self._caller:
-            self._caller, self._outer_lines = caller, lines_of(caller.f_back)
-        site = collective, caller.f_code, self._outer_lines, caller.f_lasti
+        known = self._callers.get(collective)
+        if known is None or known[0] is not caller:
+            known = self._callers[collective] = caller, Place.of(caller.f_back)
+        site = collective, caller.f_code, caller.f_lasti, known[1]
         if not warp.arrived:
-            warp.collective, warp.site, warp.line = collective, site, caller.f_lineno
-        elif site != warp.site and (site[:3], caller.f_lineno) != (warp.site[:3], warp.line):
-            other = warp.arrived[0]
-            raise SimulationError(
-                f"divergent warp: thread {self.index} is at a {name_of(collective)}, and thread "
-                f"{other.index} waits for it at a {name_of(warp.collective)} elsewhere\n"
-                f"Thread {other.index} is at\n{other.place()}"
-            )
+            warp.collective, warp.site = collective, site
+        elif site != warp.site:
+            self._check_converged(collective, caller)
         warp.operands[lane] = operands
         warp.arrived.append(self)
         if len(warp.arrived) == 32:
@@ -104,6 +100,17 @@ class SimulatedThread:
         self.coroutine.parent.switch()  # type: ignore[union-attr]
         if self.own_trace is not None:
             self._resume_tracing()
+
+    def _check_converged(self, collective: Collective, caller: FrameType) -> None:
+        """Offsets can differ on one line, as Python rewrites code that it has often run."""
+        warp, other = self.warp, self.warp.arrived[0]
+        same_lines = lines_of(caller) == lines_of(other.coroutine.gr_frame)
+        if collective is not warp.collective or not same_lines:
+            raise SimulationError(
+                f"divergent warp: thread {self.index} is at a {name_of(collective)}, and thread "
+                f"{other.index} waits for it at a {name_of(warp.collective)} elsewhere\n"
+                f"Thread {other.index} is at\n{other.place()}"
+            )
 
     def _resume_tracing(self) -> None:
         trace, self.own_trace = self.own_trace, None
