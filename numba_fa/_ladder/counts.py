@@ -32,12 +32,13 @@ def print_compiled(steps: Steps, problem: Problem, gpu: Gpu) -> None:
 def print_simulated(steps: Steps, problem: Problem) -> None:
     def rows() -> Iterator[Row]:
         inputs = problem.inputs(1, _SIMULATED_TOKENS, 1)
+        check = problem.checker(inputs)
         for name, config in steps.items():
             with learn.simulation() as counts:
                 out = attention(
                     *inputs, causal=problem.causal, config=LADDER[name], backend="simulator"
                 )
-            problem.check(name, out, inputs)
+            check(name, out)
             shared = config.shared_bytes, counts.shared_passes, counts.bank_conflicts
             traffic = counts.bytes_read, counts.sectors_read, counts.sectors_written
             yield name, counts.tensor_instructions, *shared, *traffic

@@ -1,12 +1,12 @@
 """The problem that every step of the ladder is given, and the check of its result."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from .. import LADDER, reference
+from ..arrays._layout import numpy_dtype
 from ..config import Specialisation
 from ..config._defaults import specialise
 from ..config._gpu import Gpu
@@ -34,14 +34,18 @@ class Problem(NamedTuple):
     def inputs(self, batch: int, tokens: int, heads: int) -> Any:
         shape = 3, batch, tokens, heads, self.head_dim
         values = np.random.default_rng(0).standard_normal(shape, np.float32)
-        return values.astype(ml_dtypes.bfloat16 if self.dtype == "bfloat16" else np.float16)
+        return values.astype(numpy_dtype(self.dtype))
 
-    def check(self, name: str, out: Any, inputs: Any) -> None:
-        """To one unit in the last place of the largest |v|."""
-        error = np.abs(out - reference.attention(*inputs, causal=self.causal)).max()
+    def checker(self, inputs: Any) -> Callable[[str, Any], None]:
+        """Holds a step's result to one unit in the last place of the largest |v|."""
+        exact = reference.attention(*inputs, causal=self.causal)
         allowed = np.spacing(np.abs(inputs[2]).max()).astype(float)
-        if not error <= allowed:
-            raise RuntimeError(f'step "{name}" is wrong: its error is {error}, over {allowed}')
+
+        def check(name: str, out: Any) -> None:
+            if not (error := np.abs(out - exact).max()) <= allowed:
+                raise RuntimeError(f'step "{name}" is wrong: its error is {error}, over {allowed}')
+
+        return check
 
     def __str__(self) -> str:
         return f"{self.dtype}, head_dim {self.head_dim}, {'' if self.causal else 'not '}causal"

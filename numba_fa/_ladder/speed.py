@@ -26,8 +26,9 @@ def print_speed(steps: Steps, problem: Problem, gpu: Gpu, lengths: Sequence[int]
 
     call = partial(attention, causal=problem.causal)
     small = problem.inputs(*_CHECKED_SHAPE)
+    check = problem.checker(small)
     for name in steps:
-        problem.check(name, call(*small, config=LADDER[name], backend="cuda"), small)
+        check(name, call(*small, config=LADDER[name], backend="cuda"))
 
     tflops: dict[str, list[float]] = {}
     values = cupy.asarray(problem.inputs(1, max(BATCH_TOKENS, *lengths), HEADS))

@@ -10,6 +10,7 @@ from ..arrays._layout import HOST
 from ..arrays._operands import Operands
 from ..config import KernelConfig, Specialisation
 from ..config._gpu import Gpu
+from ..config._kernel_config import given_fields
 from ..config._search import Complete, neighbours, tilings
 from ..runtime import _winners
 from ..runtime._tools import INSTALL_HINT, require_gpu
@@ -107,7 +108,7 @@ def problem_class(request: Request, gpu: Gpu) -> _winners.ProblemClass:
         "causal": right == 0,
         **({"softcap": True} if request.softcap else {}),
         **{name: 1 << (size - 1).bit_length() for name, size in sizes.items()},
-        "fixed": _winners.given_fields(request.config),
+        "fixed": given_fields(request.config),
     }
 
 

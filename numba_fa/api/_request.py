@@ -66,7 +66,7 @@ class Request(NamedTuple):
 
 
 def check_request(descriptions: Sequence[Description], options: Options) -> Request:
-    scale, causal = check_options(options)
+    scale, causal, softcap = check_options(options)
     _check_dtypes([dtype_name(description) for description in descriptions])
     layouts = [Layout.described_by(description) for description in descriptions]
     _check_devices(layouts)
@@ -75,14 +75,10 @@ def check_request(descriptions: Sequence[Description], options: Options) -> Requ
     q, k, v = layouts[:3]
     out = Layout.contiguous((*q.shape[:-1], v.shape[-1]), q.dtype, q.device)
     config = options.config or KernelConfig()
-    left, right = check_window(options.window) or (None, None)
-    scores = (
-        1.0,
-        _check_softcap(options.softcap),
-        causal == "top_left",
-        (left, 0 if causal else right),
-    )
-    request = Request(q, k, v, out, None, options.layout == "bhsd", *scores, config)
+    left, right = (None, None) if options.window is None else check_window(options.window)
+    window = left, 0 if causal else right
+    heads_first, top_left = options.layout == "bhsd", causal == "top_left"
+    request = Request(q, k, v, out, None, heads_first, 1.0, softcap, top_left, window, config)
     _check_shapes(request, options.layout)
     if len(layouts) > 3:
         _check_out(layouts[3], out.shape)
@@ -94,10 +90,10 @@ def check_request(descriptions: Sequence[Description], options: Options) -> Requ
     return request._replace(scale=1 / math.sqrt(q.shape[-1]) if scale is None else scale)
 
 
-def check_options(options: Options) -> tuple[float | None, str | None]:
-    """The scale and the causal alignment."""
+def check_options(options: Options) -> tuple[float | None, str | None, float | None]:
+    """The scale, the causal alignment and the soft cap."""
     scale, causal, layout, return_lse, config, _, softcap = options
-    _check_softcap(softcap)
+    softcap = _check_softcap(softcap)
     if not isinstance(layout, str) or layout not in ("bshd", "bhsd"):
         raise ValueError(f'layout is {layout!r}; use "bshd" or "bhsd"')
     if not isinstance(return_lse, bool | np.bool_):
@@ -111,18 +107,16 @@ def check_options(options: Options) -> tuple[float | None, str | None]:
         raise ValueError(f'causal is {causal!r}; use False, True, "bottom_right" or "top_left"')
 
     if scale is None:
-        return None, causal
+        return None, causal, softcap
     if isinstance(scale, bool) or not isinstance(scale, numbers.Real):
         raise TypeError(f"scale is {scale!r}; use a Python or NumPy number, or None")
     with suppress(OverflowError):  # from an integer too large for a float
         if math.isfinite(scale):
-            return float(scale), causal
+            return float(scale), causal, softcap
     raise ValueError(f"scale is {scale}; use a finite number")
 
 
-def check_window(window: Any) -> Window | None:
-    if window is None:
-        return None
+def check_window(window: Any) -> Window:
     advice = "use (left, right), each a number of keys, or None for no limit on that side"
     if not isinstance(window, tuple | list) or len(window) != 2:
         raise TypeError(f"window is {window!r}; {advice}")

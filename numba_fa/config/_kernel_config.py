@@ -1,7 +1,7 @@
 """The user's choice of kernel, tile sizes and optimisations."""
 
 import numbers
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, asdict, dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -86,8 +86,7 @@ class KernelConfig:
             self._check_warpgroups()
 
     def __repr__(self) -> str:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        given = (f"{name}={value!r}" for name, value in values.items() if value is not None)
+        given = (f"{name}={value!r}" for name, value in given_fields(self).items())
         return f"KernelConfig({', '.join(given)})"
 
     def _check_switches(self) -> None:
@@ -125,6 +124,10 @@ class KernelConfig:
                 f"block_k is {self.block_k}, but the kernel takes whole tiles of {keys} keys; "
                 f"use a multiple of {keys}"
             )
+
+
+def given_fields(config: KernelConfig) -> dict[str, Any]:
+    return {name: value for name, value in asdict(config).items() if value is not None}
 
 
 def switches_of(config: KernelConfig) -> dict[str, Any]:

@@ -65,11 +65,9 @@ def _attend(
     group_query = int32(task.first_query + 64 * turns.group)
     warp_query = int32(group_query + thread_index() // 32 % 4 * 16)
     key_start, key_end = problem.key_span(config, group_query, 64)
-    if config.windowed:  # the task's blocks start where its first warpgroup needs them
+    if config.windowed:
         task_start = problem.mask.start(config, task.first_query)
-        unseen = (key_start - task_start) // config.block_k if key_end > key_start else 0
-        key_end = key_end if key_end > key_start else task_start
-        key_start = int32(task_start + unseen * config.block_k)
+        key_start, key_end = _on_task_blocks(config, task_start, key_start, key_end)
         _skip_keys(config, feed, turns, task_start, key_start)
 
     q = registers((config.qk_steps, 4), np.uint32(0))
@@ -122,6 +120,15 @@ def _attend(
     softmax.normalise(acc)  # O = O / l
     store_rows(config, problem.out.matrix(task.batch, task.head), warp_query, acc)
     problem.lse.store(softmax, task, warp_query)
+
+
+@device
+def _on_task_blocks(
+    config: HopperSpecialisation, task_start: int, start: int, end: int
+) -> tuple[int, int]:
+    """Start a warpgroup's keys on one of the blocks that the producer sends for the whole task."""
+    unseen = (start - task_start) // config.block_k if end > start else 0
+    return int32(task_start + unseen * config.block_k), end if end > start else task_start
 
 
 @device

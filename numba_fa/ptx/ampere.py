@@ -42,7 +42,7 @@ def _mma(c: Lanes, a: Lanes, b: Lanes, dtypes: Sequence[Any]) -> Any:
     _check_registers("c", c[0], np.float32, 4)
     _check_registers("a", a[0], np.uint32, 4)
     _check_registers("b", b[0], np.uint32, 2)
-    running.thread.block.count_tensor_instructions(1)
+    running.thread.block.count_tensor_instruction()
     left = gather(unpack(a, dtypes[0]), down=2, across=2)
     right = gather(unpack(b, dtypes[0]), down=1, across=2).T
     total = scatter(left @ right).ravel() + unpack(c, np.float32)

@@ -134,7 +134,7 @@ def _wgmma(all_d: Sequence[Registers], all_a: Sequence[Any], *uniform: Sequence[
     thread, reads = running.thread, []
     _warpgroup_counts()[thread.index // 32 % 4] += 1
     if thread.index % 128 < 32:
-        thread.block.count_tensor_instructions(1)
+        thread.block.count_tensor_instruction()
     if isinstance(a, np.ndarray):
         left = gather(unpack(all_a, shape.dtype), down=2, across=2)
     else:

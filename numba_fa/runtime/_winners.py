@@ -7,11 +7,11 @@ formats leave each other's files alone.
 import hashlib
 import json
 import warnings
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from ..config import KernelConfig
+from ..config._kernel_config import given_fields
 from ._cache import cache_folder, write_atomically
 
 FORMAT = 1
@@ -30,6 +30,7 @@ def recall(problem: ProblemClass) -> KernelConfig | None:
 
 
 def remember(problem: ProblemClass, config: KernelConfig) -> None:
+    # Without the Nones, so that a new field changes no record.
     record = {"format": FORMAT, "problem": problem, "config": given_fields(config)}
     try:
         write_atomically(_path(problem), json.dumps(record, indent=1).encode() + b"\n")
@@ -40,11 +41,6 @@ def remember(problem: ProblemClass, config: KernelConfig) -> None:
             RuntimeWarning,
             stacklevel=3,
         )
-
-
-def given_fields(config: KernelConfig) -> dict[str, Any]:
-    """Without the Nones, so that a new field changes no record."""
-    return {name: value for name, value in asdict(config).items() if value is not None}
 
 
 def _path(problem: ProblemClass) -> Path:

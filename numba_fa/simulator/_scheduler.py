@@ -73,9 +73,9 @@ class Block:
     def new_signal(self) -> Signal:
         return Signal(next(self._signal_numbers), self.size)
 
-    def count_tensor_instructions(self, count: int) -> None:
+    def count_tensor_instruction(self) -> None:
         if self._settings.profiler:
-            self._settings.profiler.counts.tensor_instructions += count
+            self._settings.profiler.counts.tensor_instructions += 1
 
     def has_met(self, warp: Warp) -> None:
         warp.ready.extend(warp.lanes)
@@ -112,9 +112,6 @@ class Block:
                 thread.coroutine.throw()  # a waiting greenlet in a cycle would never be freed
             for warp in self._warps:
                 self._settle_counts(warp)
-            self.shared = SharedMemory(
-                0, None
-            )  # frees its records now, though cycles hold the rest
 
     def _run_warps(self) -> None:
         last = -1
