@@ -80,7 +80,7 @@ def autotune(
     keywords = {name: x for name, x in options._asdict().items() if name != "config"}
 
     def repeater(candidate: Specialisation) -> Repeater:
-        call = partial(attention, q, k, v, **keywords)
+        call = partial(attention, q, k, v, backend="cuda", **keywords)  # "auto" can simulate
         run = partial(repeat, partial(call, config=candidate.as_kernel_config()))
         return lambda times: _started(run(times))
 

@@ -139,7 +139,8 @@ def test_on_a_made_up_gpu_the_winner_is_timed_remembered_and_refreshed(folder, m
 
     now, best_block_k = [0.0], [96]
 
-    def attention(*arrays, config, **options):
+    def attention(*arrays, config, backend, **options):
+        assert backend == "cuda"  # even within learn.simulation
         now[0] += 0.01 if config.block_k == best_block_k[0] else 0.02
 
     monkeypatch.setattr(_timing, "perf_counter", lambda: now[0])
