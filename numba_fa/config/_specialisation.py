@@ -175,6 +175,20 @@ class Specialisation:
         return np.float32 if ITEM_BYTES[self.dtype] == 2 else np.float64
 
     @cached_property
+    def headroom(self) -> Any:
+        """The softmax's m may trail the true maximum until a weight would pass 2 to this power.
+
+        Then it hardly ever moves. float16 ends at 2^16, and bfloat16 must leave room for V.
+        """
+        bits = 15 if self.dtype == "float16" else 30
+        return np.float32(bits if self.optimized_softmax else 0)
+
+    @cached_property
+    def safe_sum(self) -> Any:
+        """No weight in a smaller sum has used up the headroom."""
+        return np.float32(0.99 * 2.0**self.headroom)
+
+    @cached_property
     def from_element(self) -> Any:
         widen = {"float16": arithmetic.from_float16, "bfloat16": arithmetic.from_bfloat16}
         return widen.get(self.dtype, self.real)

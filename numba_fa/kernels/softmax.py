@@ -19,11 +19,6 @@ from .fragments import max_across_lanes, max_in_lane, scale_row, sum_across_lane
 
 LN_2 = np.float32(math.log(2))
 
-# m may trail the true maximum until a weight would pass 2^15, near float16's limit.
-# Then it hardly ever moves.
-HEADROOM = np.float32(15)
-SAFE_SUM = np.float32(0.99 * 2.0**HEADROOM)  # no weight in a smaller sum has used up the headroom
-
 # s * scale - m * scale takes one instruction and (s - m) * scale two. But the former keeps the
 # rounding error of m * scale in the exponent, which is harmless only while that product is small.
 FUSED_LIMIT = np.float32(256)
@@ -103,7 +98,7 @@ class OnlineSoftmax(NamedTuple):
 
         upper, lower = sums[0, 0] + sums[0, 1], sums[1, 0] + sums[1, 1]
         fuses = self._fuses(0, 0) & self._fuses(0, 1)
-        proven = fuses & (upper < SAFE_SUM) & (lower < SAFE_SUM)
+        proven = fuses & (upper < self.config.safe_sum) & (lower < self.config.safe_sum)
         if any_lane(not proven) and (any_lane(not fuses) or self._any_outgrown(scores)):
             return False
         self.row_sum[0, 0] += upper
@@ -133,8 +128,8 @@ class OnlineSoftmax(NamedTuple):
         return any_lane(outgrown)
 
     def _outgrown(self, row_max: Real, score: Real) -> bool:
-        headroom = HEADROOM if self.config.optimized_softmax else ZERO
-        return (score - row_max) * self.scale > headroom
+        """Each row decides alone, so that its bits never depend on another query."""
+        return (score - row_max) * self.scale > self.config.headroom
 
     def _fuses(self, m: int, r: int) -> bool:
         """Whether `exponentiate` may subtract this row's m in the instruction that scales."""

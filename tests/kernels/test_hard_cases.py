@@ -50,6 +50,17 @@ def test_huge_equal_scores(backend, kernel, sign):
     assert (out.astype(float) == 133120).all()
 
 
+@pytest.mark.parametrize(("dtype", "largest"), [(np.float16, 6e4), (bfloat16, 1e20)])
+@pytest.mark.parametrize("jump", [14.5, 29.5, 31])
+def test_large_values_under_scores_that_jump(backend, kernel, dtype, largest, jump):
+    """Weights grow while m trails the maximum. `jump` is in powers of two."""
+    q, k = np.zeros((2, 1, 64, 1, 16), dtype)
+    q[..., 0], k[:, 32:, :, 0] = 1, jump
+    v = np.full_like(k, largest)
+    out = attend(backend, q[:, :2], k, v, scale=np.log(2), config=small_config(kernel))
+    assert_accurate(out, q[:, :2], k, v, scale=np.log(2))
+
+
 def test_a_nan_query_spoils_its_own_row_only(backend, kernel):
     q, k, v = random_qkv(20, 40)
     clean = attend(backend, q, k, v, config=small_config(kernel))

@@ -55,9 +55,10 @@ def online_softmax(optimized, scores, cuts, scale):
     return weights[:, :keys], lse
 
 
-@pytest.mark.parametrize("jump", [-50, 0, 9, 14.9, 15.1, 16.5, 200, 1e9, np.nan])
+@pytest.mark.parametrize("jump", [-50, 0, 9, 14.9, 15.1, 16.5, 29.9, 30.1, 200, 1e9, np.nan])
 @pytest.mark.parametrize("everywhere", [False, True])
-def test_the_short_cut_gives_the_same_bits_or_changes_nothing(jump, everywhere):
+@pytest.mark.parametrize(("dtype", "headroom"), [("float16", 15), ("bfloat16", 30)])
+def test_the_short_cut_gives_the_same_bits_or_changes_nothing(jump, everywhere, dtype, headroom):
     """`jump` is how far the second block rises above the first, in powers of two."""
     outcomes = []
 
@@ -83,9 +84,9 @@ def test_the_short_cut_gives_the_same_bits_or_changes_nothing(jump, everywhere):
             np.testing.assert_array_equal(weights, expected)
         np.testing.assert_array_equal(states[0], states[1])
 
-    config = Specialisation("wgmma", 16, 16, 1, "float16", 16, 16, False)
+    config = Specialisation("wgmma", 16, 16, 1, dtype, 16, 16, False)
     run_kernel("simulator", warp, config, NoArguments(), [])
-    assert outcomes == [not jump > 15] * 32
+    assert outcomes == [not jump > headroom] * 32
 
 
 @settings(max_examples=60)
