@@ -92,9 +92,10 @@ def run(snippets, folder, *, nvidia):
         (tools / name).chmod(0o755)
     if not nvidia:
         (tools / "sitecustomize.py").write_text(NO_NVIDIA)
+    inherited = filter(None, [os.environ.get("PYTHONPATH")])
     environment = os.environ | {
         "PATH": f"{tools}{os.pathsep}{os.environ['PATH']}",
-        "PYTHONPATH": f"{tools}{os.pathsep}{ROOT}",
+        "PYTHONPATH": os.pathsep.join([str(tools), str(ROOT), *inherited]),
         "PYTHONUNBUFFERED": "1",
         "PYTHONUTF8": "1",
     }
