@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from operator import attrgetter
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
 import numpy as np
@@ -18,7 +19,26 @@ class MachineType(NamedTuple):
     is_pointer: bool = False
 
     def resolve(self, config: Config | None) -> np.dtype[Any]:
-        return np.dtype(getattr(config, self.dtype) if isinstance(self.dtype, str) else self.dtype)
+        named = isinstance(self.dtype, str)
+        return np.dtype(attrgetter(str(self.dtype))(config) if named else self.dtype)
+
+
+class When(NamedTuple):
+    """Marks a struct's field that a kernel has only if the config's `flag` is set."""
+
+    struct: type
+    flag: str
+
+
+class Repeated(NamedTuple):
+    """Marks a field that is a tuple of structs, as many as the config's attribute `count_`."""
+
+    struct: type
+    count_: str
+
+
+ABSENT: Any = ()
+"""The value of a `When` field that is not there."""
 
 
 Int32 = Annotated[int, MachineType(np.int32)]
@@ -31,6 +51,9 @@ Real = Annotated[Any, MachineType("real")]
 
 ElementPointer = Annotated[Pointer, MachineType("element", is_pointer=True)]
 """Points at values of the kernel's input type. 16-bit floats travel as uint16."""
+RealPointer = Annotated[Pointer, MachineType("real", is_pointer=True)]
+BytePointer = Annotated[Pointer, MachineType(np.uint8, is_pointer=True)]
+Int32Pointer = Annotated[Pointer, MachineType(np.int32, is_pointer=True)]
 HalfPointer = Annotated[Pointer, MachineType(np.uint16, is_pointer=True)]
 Float32Pointer = Annotated[Pointer, MachineType(np.float32, is_pointer=True)]
 BarrierPointer = Annotated[Pointer, MachineType(np.uint64, is_pointer=True)]
@@ -60,6 +83,8 @@ def argument_struct(kernel: Kernel) -> type:
 def map_fields(convert: Callable[[MachineType, Any], Any], arguments: Any) -> Any:
     """A copy of a nested struct with `convert(type, value)` for each value, in order."""
     struct: Any = type(arguments)
+    if struct is tuple:  # `Repeated`, or `ABSENT`
+        return tuple(map_fields(convert, each) for each in arguments)
     kinds = machine_types(struct).values()
     return struct._make(
         convert(kind, value) if isinstance(kind, MachineType) else map_fields(convert, value)

@@ -8,9 +8,17 @@ import numpy as np
 if not hasattr(np, "row_stack"):  # gone from NumPy 2.5; numba-cuda 0.30 still refers to it
     np.row_stack = np.vstack  # type: ignore[attr-defined,unused-ignore]
 
-from . import arithmetic, memory, threads
+from . import arithmetic, branches, memory, threads
 from .constants import Constant
 from .declarations import declare_all
 from .signatures import kernel_signature
 
-__all__ = ["Constant", "arithmetic", "declare_all", "kernel_signature", "memory", "threads"]
+__all__ = [
+    "Constant",
+    "arithmetic",
+    "branches",
+    "declare_all",
+    "kernel_signature",
+    "memory",
+    "threads",
+]

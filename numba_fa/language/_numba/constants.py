@@ -1,5 +1,6 @@
 """Configs as compile-time constants."""
 
+from dataclasses import is_dataclass
 from typing import Any
 
 from numba.cuda import types
@@ -12,7 +13,7 @@ class Constant(types.Type):
 
     The value is part of the type, so the argument occupies no register, its attributes can be
     array shapes, `if config.flag:` leaves no trace, and `config.function(x)` is inlined.
-    Both arms of such an `if` must still type-check.
+    An attribute that is a frozen dataclass itself is a `Constant` too.
     """
 
     def __init__(self, value: Any) -> None:
@@ -36,6 +37,8 @@ class _ConstantAttributes(AttributeTemplate):
 
     def generic_resolve(self, constant: Constant, name: str) -> Any:
         value = getattr(constant.value, name)
+        if is_dataclass(value):
+            return Constant(value)
         return types.maybe_literal(value) or self.context.resolve_value_type(value)
 
 
@@ -44,4 +47,6 @@ def _constant_attribute(context: Any, builder: Any, constant: Constant, _: Any, 
     kind = context.typing_context.resolve_getattr(constant, name)
     if isinstance(kind, types.Callable):
         return context.get_dummy_value()
+    if isinstance(kind, Constant):
+        return context.get_constant_undef(kind)
     return context.get_constant_generic(builder, kind, getattr(constant.value, name))

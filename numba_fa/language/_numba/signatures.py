@@ -1,13 +1,14 @@
 """Numba types from the annotations of kernels and instructions."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 from numba.cuda import types
 from numba.cuda.np.numpy_support import from_dtype
 
 from ..declarations import Config, Kernel
-from ..types import TENSOR_MAP, MachineType, argument_struct, machine_types
+from ..types import TENSOR_MAP, MachineType, Repeated, When, argument_struct, machine_types
 from . import tensor_maps
 from .constants import Constant
 
@@ -29,5 +30,11 @@ def _numba_type(kind: Any, config: Config | None) -> Any:
     if isinstance(kind, MachineType):
         scalar = from_dtype(kind.resolve(config))
         return types.CPointer(scalar) if kind.is_pointer else scalar
+    if isinstance(kind, When):
+        is_there = attrgetter(kind.flag)(config)
+        return _numba_type(kind.struct, config) if is_there else types.Tuple(())
+    if isinstance(kind, Repeated):
+        count = attrgetter(kind.count_)(config)
+        return types.UniTuple(_numba_type(kind.struct, config), count) if count else types.Tuple(())
     fields = [_numba_type(field, config) for field in machine_types(kind).values()]
     return types.BaseTuple.from_types(fields, kind)
