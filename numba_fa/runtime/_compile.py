@@ -5,6 +5,7 @@ from typing import Any
 from unittest import mock
 
 from ..language import _numba  # first: it makes numba-cuda importable under NumPy 2.5
+from ..language._numba.user_functions import short_errors
 from ..language.declarations import Config, Kernel
 from ._cubins import Compiled
 
@@ -25,7 +26,7 @@ def compile_cubin(kernel: Kernel, config: Config, capability: tuple[int, int]) -
     # Device functions ask for the current GPU's capability even when one is given.
     gpu = SimpleNamespace(compute_capability=capability)
     as_if_present = mock.patch("numba.cuda.dispatcher.get_current_device", return_value=gpu)
-    with global_compiler_lock, as_if_present:
+    with global_compiler_lock, as_if_present, short_errors():
         _numba.declare_all()
         (code, *instructions), _ = cuda.compile_all(
             kernel,
@@ -47,7 +48,7 @@ def compile_cubin(kernel: Kernel, config: Config, capability: tuple[int, int]) -
 
 def jit_kernel(kernel: Kernel, config: Config, device: int) -> tuple[Any, Any]:
     """An ordinary `cuda.jit` dispatcher compiled for a GPU, and the driver's handle of its code."""
-    with global_compiler_lock, cuda.gpus[device]:
+    with global_compiler_lock, cuda.gpus[device], short_errors():
         _numba.declare_all()
         signature = _numba.kernel_signature(kernel, config)
         jit = cuda.jit(signature, lto=True, extensions=[_SkipConstants()], **_options(config))

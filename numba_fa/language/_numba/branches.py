@@ -17,7 +17,7 @@ from .constants import Constant
 @register_rewrite("before-inference")
 class _PruneBranches(Rewrite):
     def __init__(self, state: Any) -> None:
-        self._function, self._arguments = state.func_ir, state.args
+        self._function, self._arguments = state.func_ir, state.args or ()  # an inner def has none
         if any(map(_holds_constant, self._arguments)):  # other people's code is left alone
             self._prune()
 

@@ -1,0 +1,194 @@
+"""Freezes a function and all that it captures into nested tuples, and thaws a copy from them.
+
+The tuples hold only strings, integers and code, so they hash, compare, print and pickle by content.
+Each starts with its kind, which also keeps 1, 1.0 and True apart.
+"""
+
+import builtins
+import inspect
+import math
+import operator
+from collections.abc import Callable
+from importlib import import_module
+from types import CellType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+from ml_dtypes import bfloat16
+
+from .bytecode import Code, Reads, analyse
+
+Frozen = tuple[Any, ...]
+
+_NONE: Frozen = ("constant", None)
+_WHOLE = Reads("")
+_WHOLE.as_a_whole = True
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_DEBUGGERS = ("pdb", "ipdb", "pudb")
+
+_LIBRARY = {
+    f"{module.__name__}.{name}": value
+    for module in (np, operator, math, builtins)
+    for name, value in sorted(vars(module).items())
+    if callable(value) and not name.startswith("_")
+}
+LIBRARY_NAMES = {id(value): name for name, value in _LIBRARY.items()}
+
+
+class Freezer:
+    """For one function. It collects the arrays, of which the tuples hold only the numbers."""
+
+    def __init__(self, name: str) -> None:
+        self.arrays: dict[str, Any] = {}
+        self._name = name
+        self._callers: list[FunctionType] = []
+        self._done: dict[FunctionType, Frozen] = {}
+
+    def function(self, function: FunctionType) -> Frozen:
+        if function in self._done:
+            return self._done[function]
+        raw = function.__code__
+        code = analyse(raw, raw.co_filename)
+        if function in self._callers:
+            raise TypeError(f"{self._name} is recursive, through {raw.co_name}; use a loop")
+        self._callers.append(function)
+        if raw.co_flags & _SUSPENDS:
+            raise TypeError(f"{self._label(raw.co_name)} must return, and not yield or be async")
+        if code.assigned_outside:
+            label = self._label(code.assigned_outside[0])
+            raise TypeError(f"{label} is assigned to, but what a function captures is read-only")
+
+        scope, cells, defaults, keywords = [], [], [], []
+        for name, reads in code.globals.items():
+            owner = function.__globals__ if name in function.__globals__ else vars(builtins)
+            if name not in owner:
+                raise NameError(f"{self._label(name)} is not defined")
+            scope.append((name, self._value(owner[name], reads, name)))
+        for name, cell in zip(raw.co_freevars, function.__closure__ or (), strict=True):
+            try:
+                value = cell.cell_contents
+            except ValueError:
+                raise NameError(f"{self._label(name)} has no value yet") from None
+            cells.append(self._variable(code, name, value))
+        if given := function.__defaults__:
+            names = raw.co_varnames[raw.co_argcount - len(given) :]
+            defaults = [self._variable(code, *pair) for pair in zip(names, given, strict=False)]
+        if named := function.__kwdefaults__:
+            keywords = [(name, self._variable(code, name, named[name])) for name in named]
+
+        self._callers.pop()
+        frozen = "function", code, tuple(scope), tuple(cells), tuple(defaults), tuple(keywords)
+        self._done[function] = frozen
+        return frozen
+
+    def _variable(self, code: Code, name: str, value: Any) -> Frozen:
+        reads = code.variables.get(name)
+        return self._value(value, reads, name) if reads else _NONE
+
+    def _value(self, value: Any, reads: Reads, path: str) -> Frozen:
+        if isinstance(value, ModuleType):
+            if value.__name__ in _DEBUGGERS:
+                return "module", value.__name__
+        elif frozen := _freeze_scalar(value):
+            return frozen
+        elif _is_array(value):
+            return self._array(value, reads, path)
+
+        if not reads.as_a_whole:
+            attributes = []
+            for name, inner in reads.attributes.items():
+                attributes.append((name, self._value(getattr(value, name), inner, inner.path)))
+            return "namespace", tuple(attributes)
+        if id(value) in LIBRARY_NAMES:
+            return "library", LIBRARY_NAMES[id(value)]
+        if isinstance(value, FunctionType) and not reads.attributes:
+            return self.function(value)
+        if isinstance(value, tuple) and not reads.attributes:
+            items = [self._value(item, _WHOLE, f"{path}[{i}]") for i, item in enumerate(value)]
+            return "tuple", tuple(items)
+        raise TypeError(f"{self._label(path)} is a {type(value).__name__}; {_advice(value, path)}")
+
+    def _array(self, array: Any, reads: Reads, path: str) -> Frozen:
+        for name in reads.attributes:
+            if name not in ("shape", "ndim"):
+                raise TypeError(
+                    f"{self._label(path)} is an array, which has only indexing, len(), .shape and "
+                    f".ndim here; take .{name} outside the function"
+                )
+        label = self._label(path)
+        if label in self.arrays:
+            label += f" (array {len(self.arrays) + 1})"
+        self.arrays[label] = array
+        return "array", len(self.arrays) - 1
+
+    def _label(self, path: str) -> str:
+        helper = f" in {self._callers[-1].__name__}" if len(self._callers) > 1 else ""
+        return f"{self._name}'s {path}{helper}"
+
+
+def _freeze_scalar(value: Any) -> Frozen | None:
+    if value is None:
+        return _NONE
+    if isinstance(value, _BOOLS):
+        return "bool", bool(value)
+    if isinstance(value, _INTEGERS):
+        return "constant", int(value)
+    if isinstance(value, _FLOATS):
+        return "float", float(value).hex()  # so that NaN equals itself, and -0.0 is not 0.0
+    if isinstance(value, str):
+        return "constant", str.__str__(value)
+    return None
+
+
+_BOOLS, _INTEGERS, _FLOATS = (bool, np.bool_), (int, np.integer), (float, np.floating, bfloat16)
+
+
+def _is_array(value: Any) -> bool:
+    kind = type(value)  # not the value: its properties may be slow, or raise
+    return (
+        hasattr(kind, "__dlpack__")
+        or hasattr(kind, "__cuda_array_interface__")
+        or hasattr(kind, "__cuda_ndarray__")
+        or "__cuda_array_interface__" in getattr(value, "__dict__", ())
+    )
+
+
+def _advice(value: Any, path: str) -> str:
+    if isinstance(value, list | set | dict):
+        return "use a tuple for constants, or an array for values that change"
+    if inspect.isroutine(value):
+        return "only plain functions, builtins and those of math and NumPy can be called"
+    return (
+        "a function may capture numbers, strings, None, tuples, arrays and plain functions, "
+        f"and read them from attributes, as in {path}.name"
+    )
+
+
+def thaw(frozen: Frozen, arrays: list[Any]) -> Any:
+    """A function comes back with its own code object, and with `arrays` for those it captured."""
+    kind, content = frozen[:2]
+
+    def each(pairs: Any) -> dict[str, Any]:
+        return {name: thaw(value, arrays) for name, value in pairs}
+
+    if kind == "function":
+        scope, cells, defaults, keywords = frozen[2:]
+        function = FunctionType(
+            content.code,
+            {"__builtins__": builtins, "__name__": content.code.co_name, **each(scope)},
+            argdefs=tuple(thaw(value, arrays) for value in defaults),
+            closure=tuple(CellType(thaw(value, arrays)) for value in cells),
+        )
+        function.__kwdefaults__ = each(keywords)
+        return function
+    if kind == "namespace":
+        return SimpleNamespace(**each(content))
+    if kind == "tuple":
+        return tuple(thaw(item, arrays) for item in content)
+    lookups: dict[str, Callable[[Any], Any]] = {
+        "array": arrays.__getitem__,
+        "float": float.fromhex,
+        "library": _LIBRARY.__getitem__,
+        "module": import_module,
+    }
+    return lookups[kind](content) if kind in lookups else content

@@ -1,0 +1,228 @@
+"""A user's function gives Python's results, in the simulator and on a GPU.
+
+Each function here packs many cases, chosen by the key, because each costs a compile.
+"""
+
+import math
+import sys
+import traceback
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from ..support import bfloat16
+from .user_probe import in_python, run
+
+SETTINGS = SimpleNamespace(window=5, cap=2.5, mode="cap", bias=None, edges=(1, 2.5))
+SLOPES = (1, 0.5, 0.25, 0.125, 2)
+
+
+def operators(score, batch, head, q, k):
+    d = 5 * q - k
+    total = 0
+    for i in range(q):
+        total += score * i
+    for i, weight in enumerate(SLOPES):
+        total += i * weight
+    return (
+        score * 0.1 + 1 - d,
+        d / 3 + score / 30,
+        d // 3 + d % 3 + d // 4 + d % 4 + d // -5 + d % (head + 2),
+        score // 0.3 + score % 0.3,
+        2**-head + 2**q + 2.0**score,
+        head**q + head**-q + d**2 + head**-2,
+        abs(score) ** 1.5 + score**3 + score**-1,
+        (d & 6 | k ^ 3) + (k << 35 >> 33) + (d >> 1) + (d >> k + 40) + ~d,
+        score if d > 0 else 0,
+        total,
+        2 * (score > 0.5) + ((d < 0.5) + (0 < q <= 2)) - (not q),
+        (q and score) or -1,
+        -score + (+d) + abs(d) + -(q > 1),
+        (q in (1, 3)) + 2 * (q not in {0, 1}) + 4 * (score in (0, 0.5)),
+        SLOPES[q] + SLOPES[-q] + SLOPES[1] + ((1, 2), (3, 0.5))[q % 2][1],
+        (k + 2**31 - 1) * 2**20 % 1000 + (k <= q + (2**31 - 1)),
+    )[k % 16]
+
+
+def functions(score, batch, head, q, k):
+    return (
+        min(score, 0) + max(score, 0, q) + max((q, 1.5)) + min(q, k),
+        math.sqrt(k) + math.log(k + 1) + math.log(k + 1, 3) + math.log2(k) if k else 0,
+        math.exp(score) + math.tanh(score) + math.erf(score) + math.atan2(score, k),
+        float(q) + int(3 * score) + round(3 * score) + bool(q) + divmod(k, 3)[1],
+        math.floor(3 * score) + 10 * math.ceil(3 * score) + np.floor(score),
+        np.exp(score) + np.abs(score) + np.maximum(score, 0) + np.minimum(q, 1),
+        np.where(q > 1, score, 0) + np.clip(score, -0.5, 0.5) + np.sign(score),
+        np.float32(q) / np.int32(k + 1) + math.pow(q, 2) + math.radians(k),
+        -math.inf if q else float("-inf"),
+        math.isnan(score) + math.isfinite(score) + np.logical_and(q, k),
+        max(score, np.finfo(np.float32).min) / math.sqrt(64),
+    )[k % 11]
+
+
+def soft_cap(x, cap=SETTINGS.cap, *, shift=0):
+    return cap * math.tanh(x / cap) + shift
+
+
+def split(k):
+    return k // 8, k % 8
+
+
+def apply(function, *arguments):
+    return function(*arguments)
+
+
+def structure(score, batch, head, q, k, settings=SETTINGS, *, gain=2):
+    def near(distance):
+        return abs(q - k) <= distance + SETTINGS.window
+
+    if settings.bias is not None:
+        score += settings.bias[q, k]
+    if settings.mode == "cap":
+        score = soft_cap(score) + soft_cap(score, shift=q, cap=4) + apply(soft_cap, k, 30)
+    elif settings.mode == "other":
+        return [score]
+    row, column = split(k)
+    low, high = settings.edges
+    while column > high:
+        column -= low
+    if not near(row):
+        return -1
+    return gain * score + column
+
+
+def every_dtype():
+    rng = np.random.default_rng(0)
+    signed = rng.integers(-128, 128, 4)
+    i8, i16, i32, i64 = (signed.astype(f"i{n}") << 8 * n - 8 for n in (1, 2, 4, 8))
+    u8, u16, u32 = (x.view(f"u{x.itemsize}") for x in (i8, i16, i32))
+    u64 = u32.astype(np.uint64) << 8
+    f16, bf16, f32, f64 = (rng.standard_normal(4).astype(t) for t in ("e", bfloat16, "f", "d"))
+    flags = np.array([True, False, False, True])
+
+    def score_mod(score, batch, head, q, k):
+        whole = i8[q], i16[q], i32[q], i64[q], u8[q], u16[q], u32[q], u64[q], flags[q]
+        return whole[k] * 1.0 if k < 9 else (f16[q], bf16[q], f32[q], f64[q])[k % 4]
+
+    return score_mod
+
+
+def every_index():
+    rng = np.random.default_rng(0)
+    big = rng.standard_normal((2, 5, 64, 4), np.float32).swapaxes(2, 3)[..., ::2]
+    model = SimpleNamespace(table=rng.standard_normal((4, 32), np.float32))
+    order, gain = rng.permutation(32), np.array(1.5, np.float32)
+    pair = np.broadcast_to(np.float32(7), (32,)), np.arange(4, dtype=np.int32)
+
+    def last(row):
+        return row[len(row) - 1] * gain[()]
+
+    def score_mod(score, batch, head, q, k, order=order):
+        def corner(sign):
+            if sign < 0:
+                return model.table[0, 1] * gain[()]
+            return order[2] + q
+
+        return (
+            big[batch, head, q, k] + corner(score),
+            big[batch][head, q][k],
+            model.table[head, q - k],
+            model.table[-1, -32] + model.table[q][order[k]],
+            big.shape[1] + big.shape[-1] + big.shape[q] + len(order) + big.ndim,
+            last(model.table[q]) + last(order),
+            pair[0][k] + pair[1][q],
+        )[k % 7]
+
+    return score_mod
+
+
+def documents():
+    document = np.arange(64, dtype=np.int32).reshape(2, 32) // 3
+    allowed = np.arange(32) % 5 == 0
+
+    def both(first, second):
+        return lambda *indices: first(*indices) or second(*indices)
+
+    return both(
+        lambda b, h, q, k: (document[b, q] == document[b, k]) & (q >= k),
+        lambda b, h, q, k: allowed[k] and not allowed[q],
+    )
+
+
+CASES = {
+    "operators": (operators, "score_mod", np.float32),
+    "functions": (functions, "score_mod", np.float32),
+    "functions in float64": (functions, "score_mod", np.float64),
+    "structure": (structure, "score_mod", np.float32),
+    "dtypes": (every_dtype(), "score_mod", np.float32),
+    "dtypes in float64": (every_dtype(), "score_mod", np.float64),
+    "indices": (every_index(), "score_mod", np.float32),
+    "mask": (documents(), "mask_mod", np.float32),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_results_are_pythons(backend, case):
+    function, name, real = CASES[case]
+    tolerance = 50 * np.finfo(real).eps
+    result, expected = run(backend, function, name, real), in_python(function, name)
+    np.testing.assert_allclose(result, expected, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.gpu
+def test_a_gpu_clamps_indices():
+    table = np.arange(8, dtype=np.float32)
+
+    def score_mod(score, batch, head, q, k):
+        return (table[k - 16], table[(k - 16) * 2**40], SLOPES[k - 16], 0)[q]
+
+    index = np.arange(32) - 16
+    expected = table[index.clip(-8, 7)], 7 * (index > 0), np.array(SLOPES)[index.clip(-5, 4)]
+    np.testing.assert_array_equal(run("cuda", score_mod)[:3], expected)
+
+
+def test_the_simulator_blames_the_line_of_a_bad_index():
+    table = np.zeros(8)
+
+    def score_mod(score, batch, head, q, k):
+        return table[k]
+
+    with pytest.raises(IndexError, match=r"out of range for shape \(8,\)") as caught:
+        run("simulator", score_mod)
+    assert "return table[k]" in [frame.line for frame in traceback.extract_tb(caught.tb)]
+
+
+def test_the_simulator_runs_the_users_own_code(monkeypatch):
+    def score_mod(score, batch, head, q, k):
+        breakpoint()
+        return score
+
+    seen = set()
+    monkeypatch.setattr(sys, "breakpointhook", lambda: seen.add(id(sys._getframe(1).f_code)))
+    run("simulator", score_mod)
+    assert seen == {id(score_mod.__code__)}
+
+
+TABLE = np.zeros((4, 32), np.float32)
+
+
+def writes(score, batch, head, q, k):
+    TABLE[q, k] = score
+
+
+@pytest.mark.parametrize(
+    ("function", "name", "message"),
+    [
+        (lambda s, b, h, q, k: None, "score_mod", "score_mod must return a number, but .* None"),
+        (lambda s, b, h, q, k: q > k, "score_mod", "must return a number"),
+        (lambda b, h, q, k: q - k, "mask_mod", "mask_mod must return a bool"),
+        (lambda s, b, h, q, k: TABLE[q, k / 2], "score_mod", "must be an integer"),
+        (lambda s, b, h, q, k: TABLE[q, :], "score_mod", "must be an integer"),
+        (lambda b, h, q, k: TABLE[q] == 0, "mask_mod", "one element"),
+        (writes, "score_mod", "read-only"),
+    ],
+)
+def test_the_simulator_refuses_what_a_gpu_does(function, name, message):
+    with pytest.raises(TypeError, match=message):
+        run("simulator", function, name)
