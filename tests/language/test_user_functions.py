@@ -58,7 +58,8 @@ def functions(score, batch, head, q, k):
         -math.inf if q else float("-inf"),
         math.isnan(score) + math.isfinite(score) + np.logical_and(q, k),
         max(score, np.finfo(np.float32).min) / math.sqrt(64),
-    )[k % 11]
+        sum((score, q)) + 2 * any((q, k > 20)) + 4 * all((q, k > 20)),
+    )[k % 12]
 
 
 def soft_cap(x, cap=SETTINGS.cap, *, shift=0):

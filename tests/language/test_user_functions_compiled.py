@@ -106,7 +106,7 @@ def imports(score, batch, head, q, k):
         (lambda b, h, q, k: ~(q < k), "use `not`", "~(q < k)"),
         (raises, "cannot raise or assert", "raise ValueError"),
         (writes, "read-only", "TABLE[q, k] = score"),
-        (mixes_kinds, "Cannot unify", "mixes_kinds"),
+        (mixes_kinds, "Cannot unify", "def mixes_kinds"),
         (imports, "IMPORT_NAME", "import"),
     ],
 )

@@ -15,7 +15,7 @@ from numba.cuda.core.ir_utils import build_definitions
 
 from .scalars import IN_PYTHON, RULES
 
-_PURE = {*RULES, *IN_PYTHON, len, sum, any, all, slice, tuple, isinstance, np.finfo, np.iinfo}
+_PURE = {*RULES, *IN_PYTHON, len, slice, tuple, isinstance, np.finfo, np.iinfo}
 
 
 class ArraySlot:

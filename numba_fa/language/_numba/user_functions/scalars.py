@@ -256,7 +256,23 @@ def _contains(items: Any, x: Any) -> bool:
     return found
 
 
+def _sum(items: Any, start: Any = 0) -> Any:
+    for item in items:
+        start += item
+    return start
+
+
+def _count(items: Any, truth: bool) -> int:
+    count = 0
+    for item in items:
+        count += bool(item) == truth
+    return count
+
+
 IN_PYTHON: dict[Any, Any] = {
+    sum: _sum,
+    any: lambda items: _count(items, True) > 0,
+    all: lambda items: _count(items, False) == 0,
     operator.contains: _contains,
     divmod: lambda a, b: (a // b, a % b),
     np.where: lambda condition, a, b: a if condition else b,
