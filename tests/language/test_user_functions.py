@@ -27,7 +27,7 @@ def operators(score, batch, head, q, k):
         total += i * weight
     return (
         score * 0.1 + 1 - d,
-        d / 3 + score / 30,
+        d / 3 + score / 30 + q / (k + 1) + int(41 * k / 41) + ((math.inf if q else 0) / 3 > 1),
         d // 3 + d % 3 + d // 4 + d % 4 + d // -5 + d % (head + 2),
         score // 0.3 + score % 0.3,
         2**-head + 2**q + 2.0**score,

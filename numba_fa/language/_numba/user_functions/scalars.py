@@ -44,6 +44,21 @@ def _true_divide(real: Any, a: Any, b: Any) -> Plan:
     return _arithmetic("div", real, real, a, b)
 
 
+def divide_by(divisor: float, real: Any, a: Any) -> Plan:
+    """By a constant. A GPU's own division has a branch, which keeps scores from overlapping."""
+    common(real, a)
+
+    def generate(context: Any, builder: Any, x: Any) -> Any:
+        inverse, negative = (context.get_constant(real, y) for y in (1 / divisor, -divisor))
+        rough = builder.fmul(x, inverse)
+        # One step of Newton's method, so that 6 / 3 is exactly 2. It makes NaN of an infinity.
+        error = _libdevice(builder, "fma", rough, negative, x)
+        fine = _libdevice(builder, "fma", error, inverse, rough)
+        return builder.select(_compare(builder, "==", fine, fine), fine, rough)
+
+    return Plan(real, [real], generate)
+
+
 def _floor_divide(function: Any, real: Any, a: Any, b: Any) -> Plan:
     kind, divisor = common(real, a, b), getattr(b, "literal_value", 0)
 

@@ -171,8 +171,10 @@ class Translation:
         name = LIBRARY_NAMES.get(id(function), "").removeprefix("builtins.")
         if name == "math.log" and len(arguments) == 2:
             function = scalars.log_to_base
-        elif function is operator.pow and self._is_two(arguments[0]):
+        elif function is operator.pow and self._number(arguments[0]) == 2:
             return self._apply(_RULES[math.exp2], arguments[1])  # far shorter than any power
+        elif function is operator.truediv and 1e-30 < abs(self._number(arguments[1])) < 1e30:
+            return self._apply(partial(scalars.divide_by, self._number(arguments[1])), arguments[0])
         elif name and function in scalars.IN_PYTHON:
             function = scalars.IN_PYTHON[function]
         elif name and function in _RULES:
@@ -195,9 +197,10 @@ class Translation:
         call = Call(function, tuple(map(describe, arguments)), named)
         return self._apply(self._rule_for(call), self._arrays, *passed)
 
-    def _is_two(self, variable: Any) -> bool:
+    def _number(self, variable: Any) -> float:
+        """NaN unless it is a constant."""
         value = self._known.get(variable.name)
-        return isinstance(value, int | float) and value == 2
+        return value if isinstance(value, int | float) else math.nan
 
     def _apply(self, rule: Rule, *arguments: Any) -> Any:
         operation = Operation("operation", rule, self._real, self._place)
