@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from numba_fa.language.arithmetic import int32, unroll
+from numba_fa.language.memory import ptr
 from numba_fa.language.threads import block_index, thread_index
 from numba_fa.language.types import Int32, RealPointer, Repeated
 from numba_fa.language.user_functions import CapturedArray, capture, captured_array
@@ -40,15 +41,15 @@ class Arguments(NamedTuple):
 
 def mod_kernel(config: ModProbe, given: Arguments):
     query = block_index()
+    scores = ptr(given.scores, (query * KEYS + thread_index()) * config.keys_each)
     for i in unroll(range(config.keys_each)):
         key = int32(thread_index() * config.keys_each + i)
-        place = query * KEYS * config.keys_each + key
         if config.is_mask:
-            given.scores[place] = config.function(given.arrays, given.batch, given.head, query, key)
+            scores[i] = config.function(given.arrays, given.batch, given.head, query, key)
         else:
-            score = given.scores[place]
+            score = scores[i]
             score = config.function(given.arrays, score, given.batch, given.head, query, key)
-            given.scores[place] = score
+            scores[i] = score
 
 
 def configure(function, name="score_mod", real=np.float32, **options):
