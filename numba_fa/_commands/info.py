@@ -4,7 +4,7 @@ import platform
 from importlib.util import find_spec
 
 from .. import __version__
-from ..config import KernelConfig
+from ..config import KernelConfig, Variant
 from ..config._defaults import specialise
 from ..kernels.copy import CopyConfig, copy_rows
 from ..runtime import _tools
@@ -52,7 +52,7 @@ def _show_gpus() -> tuple[int, int]:
     _show("Driver", f"up to CUDA {_driver.driver_version()}")
     gpus = [_driver.describe_device(device) for device in range(_driver.device_count())]
     for device, gpu in enumerate(gpus):
-        kernel = specialise(KernelConfig(), gpu, "float16", 64, 64, False).kernel
+        kernel = specialise(KernelConfig(), gpu, "float16", 64, 64, Variant()).kernel
         shared = f"{gpu.shared_bytes // 1024} KB of shared memory per block"
         _show(f"GPU {device}", f'{gpu}, {shared}; float16 runs on "{kernel}"')
     return min(gpu.capability for gpu in gpus)

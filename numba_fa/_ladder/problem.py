@@ -7,7 +7,7 @@ import numpy as np
 
 from .. import LADDER, reference
 from ..arrays._layout import numpy_dtype
-from ..config import Specialisation
+from ..config import Specialisation, Variant
 from ..config._defaults import specialise
 from ..config._gpu import Gpu
 
@@ -21,11 +21,11 @@ class Problem(NamedTuple):
 
     def steps(self, names: Iterable[str], gpu: Gpu) -> tuple[Steps, list[str]]:
         """Those that run on `gpu`, and why the others do not."""
-        steps, reasons = {}, []
+        steps, reasons, variant = {}, [], Variant(causal=self.causal)
         for name in names:
             try:
                 steps[name] = specialise(
-                    LADDER[name], gpu, self.dtype, self.head_dim, self.head_dim, self.causal
+                    LADDER[name], gpu, self.dtype, self.head_dim, self.head_dim, variant
                 )
             except ValueError as error:
                 reasons.append(f'Left out "{name}": {str(error).removeprefix("config: ")}')

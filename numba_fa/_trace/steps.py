@@ -69,7 +69,9 @@ class _Recorder:
     def on_call(self, frame: FrameType, event: str, argument: Any) -> Tracer | None:
         if frame.f_code is not attention_forward.__code__:
             return None
-        self._note_layout(frame.f_locals["config"], frame.f_locals["problem"].scale.magnitude)
+        self._note_layout(
+            frame.f_locals["config"], frame.f_locals["problem"].scoring.scale.magnitude
+        )
         current = None
 
         def on_line(frame: FrameType, event: str, argument: Any) -> Tracer:

@@ -1,15 +1,11 @@
-"""`numba_fa.attention`."""
+"""`numba_fa.attention`, and its forms for packed batches and for caches."""
 
-from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any, Literal
+from typing import Any
 
-from ..arrays._layout import Description
-from ..arrays._library import Job
-from ..arrays._operands import Operands, library_of
 from ..config import KernelConfig
-from ._backends import FALLBACK, choose_backend, make_job, warn_of_fallback_once
-from ._request import Options, Request, check_no_overlap, check_options, check_request, check_window
+from ._block_summary import BlockSummary, use_summary
+from ._call import MaskMod, ScoreMod, attend, gather
+from ._options import Axes, Backend, Causal, Options, Window
 
 
 def attention(
@@ -18,15 +14,23 @@ def attention(
     v: Any,
     *,
     scale: float | None = None,
-    causal: bool | Literal["bottom_right", "top_left"] = False,
-    window: tuple[int | None, int | None] | None = None,
+    causal: Causal = False,
+    window: Window | None = None,
+    key_range: Any = None,
+    mask: Any = None,
+    bias: Any = None,
     softcap: float | None = None,
-    layout: Literal["bshd", "bhsd"] = "bshd",
+    alibi_slopes: Any = None,
+    sinks: Any = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
+    block_summary: BlockSummary | None = None,
+    layout: Axes = "bshd",
     return_lse: bool = False,
     out: Any = None,
     stream: Any = None,
     config: KernelConfig | None = None,
-    backend: Literal["auto", "cuda", "simulator"] = "auto",
+    backend: Backend = "auto",
 ) -> Any:
     """softmax(scale * q k^T) v, without ever storing the scores.
 
@@ -40,7 +44,16 @@ def attention(
             With "top_left" it sees those up to i. A query that sees none gets zeros.
         window: (left, right): a query sees only so many keys before and after its diagonal key,
             which is the last that it would see if causal. None leaves a side open.
+        key_range: (batch, 2) integers: the first real key of each sequence, and one past the last.
+        mask: Booleans, True where a query sees a key. Broadcasts to (batch, heads, seq_q, seq_k).
+        bias: Added to the scores. Broadcasts likewise.
         softcap: Replace each scaled score s by softcap * tanh(s / softcap).
+        alibi_slopes: (heads,) or (batch, heads). Adds -slope * |key - diagonal key| to the scores.
+        sinks: (heads,) logits that join the softmax's denominator only.
+        score_mod: A function (score, batch, head, q_index, k_index) -> score, compiled into the
+            kernel. It comes after softcap, ALiBi and bias, and may read arrays on q's device.
+        mask_mod: Likewise, (batch, head, q_index, k_index) -> whether the query sees the key.
+        block_summary: A mask or mask_mod that `numba_fa.block_summary` has already gone through.
         layout: "bhsd" if heads come before tokens, in the inputs and in the result.
         return_lse: Also return the log of each softmax's denominator: float32,
             (batch, heads, seq_q).
@@ -58,52 +71,115 @@ def attention(
         TypeError, ValueError: For bad arguments, before anything is launched or written.
         RuntimeError: If the GPU or one of its libraries is missing.
     """
-    operands = Operands((q, k, v) if out is None else (q, k, v, out), stream)
-    descriptions = operands.descriptions
-    where = choose_backend(backend, operands.device, stream)
-    if window is not None:
-        window = check_window(window)  # the cache would not look at the types inside it
-    options = scale, causal, layout, return_lse, config, window, softcap
-    try:
-        request, spans, job = _plan(where, *options, *descriptions)
-    except TypeError:  # perhaps an unhashable option, which deserves a better message
-        check_options(Options(*options))
-        raise
-    if out is not None:
-        claim_out(out, request, spans, operands)
-    if where[0] == FALLBACK:
-        warn_of_fallback_once()
-
-    made = operands.run(job)
-    if out is None:
-        return (made[0], made[1]) if return_lse else made[0]
-    return (out, made[0]) if return_lse else out
+    arrays = {"q": q, "k": k, "v": v}
+    options = Options(
+        scale, causal, layout, return_lse, config, window, softcap, score_mod, mask_mod
+    )
+    if block_summary is not None:
+        options, mask = use_summary(block_summary, arrays, options, mask)
+    options = gather(arrays, options, key_range, mask, bias, alibi_slopes, sinks, out)
+    return attend(arrays, options, stream, backend)
 
 
-def claim_out(out: Any, request: Request, spans: Sequence[range], operands: Operands) -> None:
-    """The checks of `out` that depend on more than its layout."""
-    library = library_of(out, "out")
-    if not library.is_writable(out):
-        raise ValueError("out is read-only; pass a writable array, or None")
-    check_no_overlap(request, spans, operands.addresses)
-    library.note_written(out)
+def attention_varlen(
+    q: Any,
+    k: Any,
+    v: Any,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    *,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    scale: float | None = None,
+    causal: Causal = False,
+    window: Window | None = None,
+    mask: Any = None,
+    bias: Any = None,
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
+    return_lse: bool = False,
+    out: Any = None,
+    stream: Any = None,
+    config: KernelConfig | None = None,
+    backend: Backend = "auto",
+) -> Any:
+    """`attention` for sequences of any lengths that follow one another, with no padding.
+
+    Args:
+        q, k, v: (total_tokens, heads, head_dim).
+        cu_seqlens_q: (batch + 1,) integers, from 0 up: sequence b has the queries from entry b to
+            before entry b + 1. Queries after the last sequence see no key.
+        cu_seqlens_k: Likewise for k and v.
+        max_seqlen_q, max_seqlen_k: At least the longest lengths. They stand for seq_q and seq_k,
+            so only `mask`, `bias` and `mask_mod` need them.
+
+    The other keywords are those of `attention`. Positions count from each sequence's own start.
+
+    Returns:
+        (total_q, heads, head_dim_v); or that and the log-sum-exp, (heads, total_q).
+    """
+    arrays = {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    shared = scale, causal, "bshd", return_lse, config, window, softcap, score_mod, mask_mod
+    options = Options(*shared, max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k)
+    options = gather(arrays, options, None, mask, bias, alibi_slopes, sinks, out)
+    return attend(arrays, options, stream, backend)
 
 
-# Checking and planning take many times as long as a launch, and the layers of a model all ask the
-# same. `typed` keeps an accepted True from answering for a refused 1.
-@lru_cache(maxsize=1024, typed=True)
-def _plan(
-    where: tuple[str, int],
-    scale: Any,
-    causal: Any,
-    layout: Any,
-    return_lse: Any,
-    config: Any,
-    window: Any,
-    softcap: Any,
-    *descriptions: Description,
-) -> tuple[Request, list[range], Job]:
-    options = Options(scale, causal, layout, return_lse, config, window, softcap)
-    request = check_request(descriptions, options)
-    spans = [layout.span for layout in request.layouts]
-    return request, spans, make_job(request, len(descriptions) == 3, *where)
+def attention_with_kvcache(
+    q: Any,
+    k_cache: Any,
+    v_cache: Any,
+    *,
+    cache_seqlens: Any,
+    k: Any = None,
+    v: Any = None,
+    block_table: Any = None,
+    num_splits: int | None = None,
+    scale: float | None = None,
+    causal: Causal = False,
+    window: Window | None = None,
+    key_range: Any = None,
+    mask: Any = None,
+    bias: Any = None,
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
+    layout: Axes = "bshd",
+    return_lse: bool = False,
+    out: Any = None,
+    stream: Any = None,
+    config: KernelConfig | None = None,
+    backend: Backend = "auto",
+) -> Any:
+    """`attention` over the keys in a cache, after appending any new ones to it.
+
+    Args:
+        q: (batch, seq_q, heads, head_dim).
+        k_cache, v_cache: (batch, capacity, heads_kv, head_dim), or with `block_table`
+            (pages, page_size, heads_kv, head_dim). A page holds a multiple of 16 tokens.
+        cache_seqlens: (batch,) integers: how many tokens each sequence has in the cache, before
+            the new ones. It is not changed.
+        k, v: (batch, new_tokens, heads_kv, head_dim), to be written into the cache in place.
+        block_table: (batch, pages_per_sequence) integers: each sequence's pages, in order.
+        num_splits: How many thread blocks share a sequence's keys. By default, enough to fill the
+            GPU. With a fixed number, a sequence's result does not depend on the rest of the batch.
+
+    The other keywords are those of `attention`, for which seq_k is the cache's capacity. Each
+    sequence has its own diagonal.
+    """
+    arrays = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "cache_seqlens": cache_seqlens}
+    if (k is None) != (v is None):
+        raise ValueError(f"{'k' if k is None else 'v'} is None; pass both k and v, or neither")
+    if k is not None:
+        arrays |= {"k": k, "v": v}
+    if block_table is not None:
+        arrays["block_table"] = block_table
+    shared = scale, causal, layout, return_lse, config, window, softcap, score_mod, mask_mod
+    options = Options(*shared, num_splits=num_splits)
+    options = gather(arrays, options, key_range, mask, bias, alibi_slopes, sinks, out)
+    return attend(arrays, options, stream, backend)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Unpack
 
 from .._timing import Repeater, repeat, seconds_per_call
 from ..arrays._layout import HOST
@@ -16,8 +16,12 @@ from ..runtime import _winners
 from ..runtime._tools import INSTALL_HINT, require_gpu
 from ..runtime._workers import compile_all
 from ._attention import attention
-from ._forward import KERNELS, plan_forward
-from ._request import Options, Request, check_request
+from ._call import OPTIONAL_ARRAYS
+from ._checks import check_request
+from ._features import Features, gather_features
+from ._forward import KERNELS, choose_config
+from ._options import Options
+from ._request import Request
 
 _QUICK_SECONDS = 0.02
 _FINALISTS = 3
@@ -32,14 +36,10 @@ def autotune(
     k: Any,
     v: Any,
     *,
-    scale: float | None = None,
-    causal: bool | Literal["bottom_right", "top_left"] = False,
-    window: tuple[int | None, int | None] | None = None,
-    softcap: float | None = None,
-    layout: Literal["bshd", "bhsd"] = "bshd",
     config: KernelConfig | None = None,
     refresh: bool = False,
     progress: bool = True,
+    **features: Unpack[Features],
 ) -> KernelConfig:
     """The fastest config for `attention` with these arguments. Pass it there as `config`.
 
@@ -48,16 +48,17 @@ def autotune(
 
     Args:
         q, k, v: As for `attention`, and on a GPU.
-        scale, causal, window, softcap, layout: As for `attention`.
         config: Fields that are set stay fixed, and the others are searched.
         refresh: Search even if a winner is remembered.
         progress: Show a progress bar on standard error.
+        features: The keywords of `attention` from `scale` to `layout`.
     """
     for name, flag in ("refresh", refresh), ("progress", progress):
         if not isinstance(flag, bool):
             raise TypeError(f"{name} is {flag!r}; use True or False")
-    options = Options(scale, causal, layout, False, config, window, softcap)
-    request = check_request(Operands((q, k, v), None).descriptions, options)
+    arrays = {"q": q, "k": k, "v": v}
+    options = gather_features(arrays, Options(config=config), features)
+    request = check_request(list(arrays), Operands(arrays, None).descriptions, options)
     if request.q.device == HOST:
         raise TypeError("q is on the host, and only a GPU can be timed; pass arrays on a GPU")
     if 0 in (request.q.size, request.k.size):
@@ -70,35 +71,36 @@ def autotune(
     gpu = describe_device(request.q.device)
 
     def complete(config: KernelConfig) -> Specialisation:
-        return plan_forward(request._replace(config=config), gpu).config
+        wished = request._replace(options=request.options._replace(config=config))
+        return choose_config(wished, gpu)[0]
 
     problem = problem_class(request, gpu)
     if not refresh and (winner := _winners.recall(problem)):
         with suppress(ValueError):  # tuned by a release with other limits
             return complete(winner).as_kernel_config()
 
-    keywords = {name: x for name, x in options._asdict().items() if name != "config"}
-
     def repeater(candidate: Specialisation) -> Repeater:
-        call = partial(attention, q, k, v, backend="cuda", **keywords)  # "auto" can simulate
+        call = partial(attention, q, k, v, backend="cuda", **features)  # "auto" can simulate
         run = partial(repeat, partial(call, config=candidate.as_kernel_config()))
         return lambda times: _started(run(times))
 
     wait = partial(wait_for_device, request.q.device)
     fastest = partial(_fastest, gpu, repeater, wait, progress)
-    winner = search(request.config, complete, fastest).as_kernel_config()
+    winner = search(request.options.config, complete, fastest).as_kernel_config()
     _winners.remember(problem, winner)
     return winner
 
 
 def problem_class(request: Request, gpu: Gpu) -> _winners.ProblemClass:
     """What a winner is remembered by. Sizes are rounded up to powers of two."""
-    batch, queries, heads, head_dim = request.in_bshd_order(request.q).shape
-    _, keys, kv_heads, head_dim_v = request.in_bshd_order(request.v).shape
+    batch, queries, heads, head_dim = request.bshd("q").shape
+    _, keys, kv_heads, head_dim_v = request.bshd("v").shape
     sizes = {"seq_q": queries, "seq_k": keys, "heads": batch * heads, "group": heads // kv_heads}
     left, right = request.window
     sizes |= {} if left is None else {"window_left": left + 1}
     sizes |= {"window_right": right} if right else {}
+    used = [x for x in OPTIONAL_ARRAYS[:-1] if x in request.layouts]  # all but out
+    used += [x for x in ("softcap", "score_mod", "mask_mod") if getattr(request.options, x)]
     return {
         "gpu": str(gpu),
         "multiprocessors": gpu.multiprocessors,
@@ -106,9 +108,9 @@ def problem_class(request: Request, gpu: Gpu) -> _winners.ProblemClass:
         "head_dim": head_dim,
         "head_dim_v": head_dim_v,
         "causal": right == 0,
-        **({"softcap": True} if request.softcap else {}),
+        **dict.fromkeys(used, True),
         **{name: 1 << (size - 1).bit_length() for name, size in sizes.items()},
-        "fixed": given_fields(request.config),
+        "fixed": given_fields(request.options.config),
     }
 
 

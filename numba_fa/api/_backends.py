@@ -1,17 +1,20 @@
-"""Chooses where a request runs, and makes a job of it there."""
+"""Chooses where a call runs, and makes a job of it there."""
 
 import warnings
-from functools import cache
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..arrays._layout import HOST, Layout
 from ..arrays._library import Job
+from ..config._gpu import Gpu
 from ..config._specialisation import round_up
 from ..language.declarations import EDITED_FILES
 from ..runtime import _cache  # noqa: F401 - it notes the sources as they are at import
 from ..runtime._tools import require_gpu, why_simulate
+from ..simulator import _backend as simulator
 from ..simulator._settings import current as simulation_settings
-from ._forward import Forward, plan_forward
+from ._buffers import Plan
+from ._forward import choose_config
 from ._request import Request
 
 FALLBACK = "fallback"
@@ -19,6 +22,11 @@ FALLBACK = "fallback"
 
 # Multiply-adds, counting whole tiles: about two minutes of one core.
 _FALLBACK_LIMITS = {"simple": 2**24, "mma": 2**28, "wgmma": 2**28}
+_FALLBACK_ELEMENTS = 2**24  # of work that has no products
+
+Planner = Callable[[dict[str, Layout], Gpu], Plan]
+
+_warned: list[bool] = []
 
 
 def choose_backend(backend: Any, device: int, stream: Any) -> tuple[str, int]:
@@ -46,64 +54,76 @@ def choose_backend(backend: Any, device: int, stream: Any) -> tuple[str, int]:
     return backend, HOST
 
 
-def make_job(request: Request, out_is_new: bool, backend: str, device: int) -> Job:
-    results = request.layouts[3 if out_is_new else 4 :]
-    if backend == "cuda":
-        return _gpu_job(request, results, device)
+def make_job(
+    layouts: dict[str, Layout],
+    given: Sequence[str],
+    written: Sequence[str],
+    planner: Planner,
+    backend: str,
+    device: int,
+) -> Job:
+    """`layouts` holds the `given` arrays, of which some are `written`, and then the new results."""
+    results = tuple(layouts.values())[len(given) :]
+    changed = [name in written or name not in given for name in layouts]
+    if backend != "cuda":
+        plan = planner(layouts, simulator.SIMULATED_GPU)
+        run = simulator.prepare(plan.work)
+        if device != HOST:
+            require_gpu()
+            from ..arrays._transfer import via_host
 
-    from ..simulator._backend import SIMULATED_GPU, prepare
+            run = via_host(run, device, (*layouts.values(), *plan.scratch), changed)
+        return Job((*results, *plan.scratch), run)
 
-    forward = plan_forward(request, SIMULATED_GPU)
-    if backend == FALLBACK:
-        _check_fallback_size(request, forward)
-    run = prepare(forward.work)
-    if device != HOST:
-        require_gpu()
-        from ..arrays._transfer import via_host
-
-        run = via_host(run, device, (*request.layouts, *forward.scratch))
-    return Job((*results, *forward.scratch), run)
-
-
-@cache
-def warn_of_fallback_once() -> None:
-    warnings.warn(
-        f"numba_fa is running in its CPU simulator, which is very slow, because {why_simulate()}. "
-        'Pass backend="simulator" to ask for that.',
-        RuntimeWarning,
-        stacklevel=3,
-    )
-
-
-def _gpu_job(request: Request, results: tuple[Layout, ...], device: int) -> Job:
     require_gpu()
-    from ..arrays._transfer import via_gpu
+    from ..arrays._transfer import dense_on, via_gpu
     from ..runtime._backend import prepare
     from ..runtime._driver import describe_device
 
-    gpu = describe_device(device)
-    if request.q.device == HOST:
-        forward = plan_forward(request.contiguous_on(device), gpu)
-        run = prepare(forward.work, device)
-        return Job(results, via_gpu(run, device, request.layouts, forward.scratch))
-    forward = plan_forward(request, gpu)
-    return Job((*results, *forward.scratch), prepare(forward.work, device))
+    if layouts[given[0]].device != HOST:
+        plan = planner(layouts, describe_device(device))
+        return Job((*results, *plan.scratch), prepare(plan.work, device))
+    moved = {name: dense_on(device, layout) for name, layout in layouts.items()}
+    plan = planner(moved, describe_device(device))
+    read = [name in given and name != "out" for name in layouts]
+    arrays = list(zip(layouts.values(), read, changed, strict=True))
+    return Job(results, via_gpu(prepare(plan.work, device), device, arrays, plan.scratch))
 
 
-def _check_fallback_size(request: Request, forward: Forward) -> None:
-    config = forward.config
-    batch, queries, heads, _ = request.in_bshd_order(request.q).shape
-    keys = max(request.in_bshd_order(request.k).shape[1], 1)
-    scores = batch * heads * round_up(queries, config.block_q) * round_up(keys, config.block_k)
+def warn_of_fallback(depth: int = 2) -> None:
+    """Once in a process. `depth` counts our own calls that are under way."""
+    if not _warned:
+        _warned.append(True)
+        warnings.warn(
+            "numba_fa is running in its CPU simulator, which is very slow, because "
+            f'{why_simulate()}. Pass backend="simulator" to ask for that.',
+            RuntimeWarning,
+            stacklevel=depth + 2,
+        )
+
+
+def check_fallback_size(request: Request) -> None:
+    config, _ = choose_config(request, simulator.SIMULATED_GPU)
+    entries, tokens, heads, _ = request.bshd("q").shape
+    packed = request.sizes.group if config.packs_heads else 1
+    rows = entries * heads // packed * round_up(tokens * packed, config.block_q)
+    scores = rows * round_up(max(request.readable_keys, 1), config.block_k)
     # However narrow the heads, each score costs its softmax.
     size = scores * max(
         config.head_dim + config.head_dim_v, 32 if config.kernel == "simple" else 128
     )
-    limit = _FALLBACK_LIMITS[config.kernel]
-    if size > limit:
-        raise ValueError(
-            f"q is {request.q.shape} and k is {request.k.shape}: {size:,} multiply-adds, and "
-            f'backend="auto" simulates at most {limit:,} in {config.dtype}. It would use the '
-            f"simulator because {why_simulate()}. Use smaller arrays or a GPU, "
-            'or pass backend="simulator" and wait.'
-        )
+    if size > (limit := _FALLBACK_LIMITS[config.kernel]):
+        work = f"q is {request.q.shape} and {request.inputs[1]} is {request.k.shape}: {size:,}"
+        _refuse_fallback(f"{work} multiply-adds", f"{limit:,} in {config.dtype}")
+
+
+def check_fallback_elements(count: int, what: str) -> None:
+    if count > _FALLBACK_ELEMENTS:
+        _refuse_fallback(f"{what} {count:,} elements", f"{_FALLBACK_ELEMENTS:,}")
+
+
+def _refuse_fallback(work: str, limit: str) -> None:
+    raise ValueError(
+        f'{work}, and backend="auto" simulates at most {limit}. It would use the simulator because '
+        f'{why_simulate()}. Use smaller arrays or a GPU, or pass backend="simulator" and wait.'
+    )

@@ -1,25 +1,26 @@
-"""Turns a checked request into launches: the attention kernel, and any copies around it."""
+"""Turns a checked request into launches: the attention kernel, and all that goes around it."""
 
-import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-from .._work import Launch, Work
-from ..arrays._layout import Layout
-from ..arrays._operands import NAMES
+from .._work import Launch
 from ..config import Specialisation
 from ..config._defaults import specialise
 from ..config._gpu import Gpu
-from ..config._specialisation import round_up
 from ..kernels import forward_mma, forward_simple, forward_wgmma
-from ..kernels.copy import Copy, CopyConfig, Strided, copy_rows
-from ..kernels.mask import band_mask
-from ..kernels.problem import LogSumExp, Problem, Tensor
-from ..kernels.scale import split_scale
+from ..kernels.mask import Mask
+from ..kernels.problem import Problem
+from ..kernels.results import LogSumExp
 from ..kernels.schedule import Schedule
 from ..language.declarations import Kernel
-from ._hopper import hopper_launch, tma_can_step_through
+from ..language.types import ABSENT
+from . import _structs
+from ._buffers import Buffer, Buffers, Plan, check_blocks, pieces
+from ._copies import append_launch, copy_launch, stage, usable_in_place
+from ._hopper import hopper_launches, tma_can_step_through
 from ._request import Request
+from ._splits import count_splits, merge_launch, partials
+from ._summaries import summary_launches, summary_shape, summary_struct
 
 KERNELS: dict[str, Kernel] = {
     "simple": forward_simple.attention_forward,
@@ -27,153 +28,119 @@ KERNELS: dict[str, Kernel] = {
     "wgmma": forward_wgmma.attention_forward,
 }
 
-_MAX_INT32 = 2**31 - 1
+FEW_TOKENS = 16
+"""With no more queries in a sequence than this, a call counts as decoding."""
 
 
-class Forward(NamedTuple):
-    work: Work
-    scratch: tuple[Layout, ...]  # the buffers that follow the request's
-    config: Specialisation
-
-
-class _Buffer(NamedTuple):
-    number: Any  # stands in for a pointer
-    layout: Layout  # (batch, tokens, heads, head_dim)
-
-
-def plan_forward(request: Request, gpu: Gpu) -> Forward:
-    given = [_Buffer(i, request.in_bshd_order(x)) for i, x in enumerate(request.layouts[:4])]
-    config = _choose_config(request, gpu, [buffer.layout for buffer in given[:3]])
-    layouts = list(request.layouts)
+def plan_forward(request: Request, gpu: Gpu) -> Plan:
+    config, splits = choose_config(request, gpu)
+    buffers = Buffers(request.layouts)
     launches = []
+    if request.appends and request.layouts["k"].size:
+        launches.append(append_launch(request, buffers, gpu))
+    if not request.layouts["out"].size:
+        return buffers.plan(launches)
 
-    if request.out.size:
-        used = []
-        widths = config.head_dim, config.head_dim, config.head_dim_v, config.head_dim_v
-        for buffer, width in zip(given, widths, strict=True):
-            steps = (
-                config.kernel != "wgmma"
-                or buffer is given[3]
-                or tma_can_step_through(buffer.layout)
-            )
-            if steps and _usable_in_place(buffer.layout, width, config):
-                used.append(buffer)
-            else:
-                used.append(_Buffer(len(layouts), _staged(buffer.layout, width)))
-                layouts.append(used[-1].layout)
-        pairs = list(zip(given, used, strict=True))
-        launches += [_copy(old, new, gpu) for old, new in pairs[:3] if old is not new]
-        launches.append(_attention(request, config, gpu, *used))
-        launches += [_copy(new, old, gpu) for old, new in pairs[3:] if old is not new]
-
-    names = (*NAMES, "lse")[: len(request.layouts)]
-    work = Work(tuple(launches), tuple(layout.span for layout in layouts), names)
-    scratch = [Layout.contiguous((x.size,), x.dtype, x.device) for x in layouts]
-    return Forward(work, tuple(scratch[len(request.layouts) :]), config)
+    given = [_structs.bshd_buffer(request, buffers, name) for name in (*request.inputs, "out")]
+    widths = config.head_dim, config.head_dim, config.head_dim_v, config.head_dim_v
+    used = []
+    for buffer, width in zip(given, widths, strict=True):
+        steps = (
+            config.kernel != "wgmma" or buffer is given[3] or tma_can_step_through(buffer.layout)
+        )
+        in_place = steps and usable_in_place(buffer.layout, width, config)
+        used.append(buffer if in_place else stage(buffers, buffer.layout, width))
+    pairs = list(zip(given, used, strict=True))
+    launches += [copy_launch(old, new, gpu) for old, new in pairs[:3] if old is not new]
+    launches += _attention(request, buffers, config, splits, gpu, used)
+    launches += [copy_launch(new, old, gpu) for old, new in pairs[3:] if old is not new]
+    return buffers.plan(launches)
 
 
-def _choose_config(request: Request, gpu: Gpu, inputs: list[Layout]) -> Specialisation:
-    left, right = request.window
-    variant = right is not None, left is not None, request.softcap is not None
-    problem = request.q.dtype, request.q.shape[-1], request.v.shape[-1], *variant
-    config = specialise(request.config, gpu, *problem)
-    if config.kernel == "wgmma" and request.config.kernel is None:
+def choose_config(request: Request, gpu: Gpu) -> tuple[Specialisation, int]:
+    """The kernel, and into how many parts it splits the keys."""
+    sizes, wish = request.sizes, request.options.config
+    decodes = sizes.tokens <= FEW_TOKENS and not request.is_varlen
+    variant = replace(_structs.variant_of(request), packs_heads=decodes, splits_keys=decodes)
+    dims = request.q.shape[-1], request.v.shape[-1]
+    problem = gpu, request.q.dtype, *dims, variant, sizes.tokens * sizes.group
+    config = specialise(wish, *problem)
+    if config.kernel == "wgmma" and wish.kernel is None:
         widths = config.head_dim, config.head_dim, config.head_dim_v
-        for layout, width in zip(inputs, widths, strict=True):
-            if _usable_in_place(layout, width, config) and not tma_can_step_through(layout):
-                return specialise(replace(request.config, kernel="mma"), gpu, *problem)  # no copy
-    return config
-
-
-def _usable_in_place(layout: Layout, width: int, config: Specialisation) -> bool:
-    if layout.size == 0:
-        return True
-    alignment = layout.item_bytes if config.kernel == "simple" else 16
-    *row_strides, column_stride = layout.strides
-    return (
-        layout.shape[3] == width
-        and (width == 1 or column_stride == layout.item_bytes)
-        and math.gcd(layout.misalignment, *row_strides) % alignment == 0
-        and abs(row_strides[1]) // layout.item_bytes <= _MAX_INT32
-    )
-
-
-def _staged(layout: Layout, width: int) -> Layout:
-    """Room for a copy of `layout` with rows of `width` values, head after head."""
-    batch, tokens, heads, _ = layout.shape
-    dense = Layout.contiguous((batch, heads, tokens, width), layout.dtype, layout.device)
-    batch_stride, head_stride, token_stride, column_stride = dense.strides
-    strides = batch_stride, token_stride, head_stride, column_stride
-    return dense._replace(shape=(batch, tokens, heads, width), strides=strides)
-
-
-def _copy(source: _Buffer, target: _Buffer, gpu: Gpu) -> Launch:
-    a, b = source.layout, target.layout
-    unit = math.gcd(a.item_bytes, a.misalignment, b.misalignment, *a.strides, *b.strides)
-    config = CopyConfig.for_bytes(a.item_bytes, unit)
-
-    def strided(buffer: _Buffer) -> Strided:
-        strides = [stride // unit for stride in buffer.layout.strides]
-        return Strided._make((buffer.number, *strides, buffer.layout.shape[3]))
-
-    batch, tokens, heads, _ = a.shape
-    blocks = min(_count(batch * tokens * heads, config.threads // 32), 32 * gpu.multiprocessors)
-    arguments = Copy(strided(source), strided(target), batch, tokens, heads)
-    return Launch(copy_rows, config, arguments, blocks)
+        for layout, width in zip(map(request.bshd, request.inputs), widths, strict=True):
+            if usable_in_place(layout, width, config) and not tma_can_step_through(layout):
+                config = specialise(replace(wish, kernel="mma"), *problem)  # and make no copy
+                break
+    if not (decodes or request.is_cached):
+        return config, 1
+    splits = count_splits(request, config, gpu, _schedule(request, config, gpu, 1).tasks())
+    return replace(config, splits_keys=decodes or splits > 1), splits
 
 
 def _attention(
     request: Request,
+    buffers: Buffers,
     config: Specialisation,
+    splits: int,
     gpu: Gpu,
-    q: _Buffer,
-    k: _Buffer,
-    v: _Buffer,
-    out: _Buffer,
-) -> Launch:
-    (_, queries, heads, _), keys = q.layout.shape, k.layout.shape[1]
-    schedule = _schedule(config, gpu, q.layout, k.layout)
-    lse_buffer: Any = 4 if request.lse else out.number
+    arrays: list[Buffer],
+) -> list[Launch]:
+    """`arrays` are q, k, v and out, as the kernel uses them."""
+    sizes, (q, k, v, out) = request.sizes, arrays
+    schedule = _schedule(request, config, gpu, splits)
+    tasks = check_blocks(schedule.tasks(), f"q is {request.q.shape}")
+    mask, launches = _mask(request, buffers, config)
+    wants_lse = request.options.return_lse
+    lse: Any = buffers["lse" if wants_lse else "q"].number
     problem = Problem(
-        _tensor(q),
-        _tensor(k),
-        _tensor(v),
-        _tensor(out),
-        LogSumExp(lse_buffer, heads, queries if request.lse else 0),
-        split_scale(request.scale, request.softcap, config.real),
-        band_mask(queries, keys, 0 if request.top_left else keys - queries, *request.window),
+        q.tensor(),
+        k.tensor(),
+        v.tensor(),
+        out.tensor(),
+        LogSumExp(lse, sizes.heads, q.layout.shape[1] if wants_lse else 0),
+        _structs.scoring(request, buffers, config),
+        mask,
         schedule,
+        _structs.sequences(request, buffers, config),
+        sizes.group,
+        _structs.page_table(request, buffers),
+        partials(request, buffers, config, splits) if config.splits_keys else ABSENT,
     )
-    tasks = schedule.all_heads * schedule.tasks_per_head
-    if tasks > _MAX_INT32:
-        raise ValueError(
-            f"q is {request.q.shape}, which makes {tasks:,} blocks of queries, and a launch takes "
-            f"{_MAX_INT32:,}; split the batch"
-        )
     if config.kernel == "wgmma":
-        return hopper_launch(config, gpu, problem, (q, k, v))
-    return Launch(KERNELS[config.kernel], config, problem, tasks)
+        launches += hopper_launches(config, gpu, problem, buffers, arrays[:3])
+    else:
+        launches.append(Launch(KERNELS[config.kernel], config, problem, tasks))
+    return [*launches, merge_launch(config, problem, out)] if splits > 1 else launches
 
 
-def _tensor(buffer: _Buffer) -> Tensor:
-    layout = buffer.layout
-    batch, token, head, _ = (x // layout.item_bytes if layout.size else 0 for x in layout.strides)
-    return Tensor(buffer.number, batch, head, token, tokens=layout.shape[1])
+def _mask(request: Request, buffers: Buffers, config: Specialisation) -> tuple[Mask, list[Launch]]:
+    """With the launch of its summary, if it needs one."""
+    widest = max(request.sizes.tokens, request.sizes.keys)
+    left, right = (min(side or 0, widest) for side in request.window)
+    if not config.patterned:
+        return Mask(left, right, ABSENT, ABSENT), []
+    if request.options.summarised:
+        words, launches = buffers["block_summary"], []
+    else:
+        words = buffers.scratch(summary_shape(request), "int32")
+        launches = summary_launches(request, buffers, config, words)
+    pattern = _structs.pattern(request, buffers, config)
+    return Mask(left, right, pattern, summary_struct(words)), launches
 
 
-def _schedule(config: Specialisation, gpu: Gpu, q: Layout, k: Layout) -> Schedule:
-    (batch, queries, heads, _), (_, keys, kv_heads, _) = q.shape, k.shape
-    section_kv_heads = 1
-    if config.causal:
+def _schedule(request: Request, config: Specialisation, gpu: Gpu, splits: int) -> Schedule:
+    sizes = request.sizes
+    entries, tokens, _, _ = request.bshd("q").shape
+    group = 1 if config.packs_heads else sizes.group
+    if config.varlen:
+        tiles, keys = tokens // config.block_q + sizes.batch + 1, request.k.shape[0]
+    else:
+        tiles, keys = pieces(tokens * sizes.group // group, config.block_q), sizes.keys // splits
+
+    all_kv_heads, section_kv_heads = entries * splits * sizes.kv_heads, 1
+    if config.causal and all_kv_heads:
         # Q and O pass through L2 as well. Sections of equal size leave no short one at the end.
-        head_bytes = max(keys, 1) * (config.head_dim + config.head_dim_v) * k.item_bytes
-        sections = _count(batch * kv_heads, max(1, gpu.l2_bytes // 3 // head_bytes))
-        section_kv_heads = _count(batch * kv_heads, sections)
-    group = heads // kv_heads
-    tasks_per_head = _count(queries, config.block_q)
-    return Schedule(heads, group, batch * heads, section_kv_heads * group, tasks_per_head)
-
-
-def _count(total: int, size: int) -> int:
-    """How many pieces of `size` cover `total`."""
-    return round_up(total, size) // size
+        head_bytes = max(keys, 1) * (config.head_dim + config.head_dim_v) * request.k.item_bytes
+        sections = pieces(all_kv_heads, max(1, gpu.l2_bytes // 3 // head_bytes))
+        section_kv_heads = pieces(all_kv_heads, sections)
+    return Schedule(sizes.kv_heads * group, all_kv_heads * group, section_kv_heads * group, tiles)

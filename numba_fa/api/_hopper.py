@@ -5,13 +5,14 @@ from typing import Any
 
 from .._work import Launch
 from ..arrays._layout import Layout
-from ..config import Specialisation
 from ..config._gpu import Gpu
 from ..kernels.forward_wgmma import attention_forward
 from ..kernels.problem import Problem
 from ..kernels.producer import HopperProblem
-from ..kernels.rota import plan_rota
+from ..kernels.rota import Tickets, plan_rota
 from ..language.tensor_maps import TensorMap
+from ._buffers import Buffer, Buffers
+from ._copies import zero_launch
 
 _MAX_STRIDE = 2**40
 
@@ -22,18 +23,23 @@ def tma_can_step_through(layout: Layout) -> bool:
     return layout.size == 0 or all(size == 1 or 0 < stride < _MAX_STRIDE for size, stride in axes)
 
 
-def hopper_launch(
-    config: Specialisation, gpu: Gpu, problem: Problem, inputs: Sequence[tuple[Any, Layout]]
-) -> Launch:
-    """`inputs` holds the buffer's number and the layout of q, k and v."""
+def hopper_launches(
+    config: Any, gpu: Gpu, problem: Problem, buffers: Buffers, inputs: Sequence[Buffer]
+) -> list[Launch]:
     q, k, v = inputs
-    if k[1].size == 0:  # a map cannot be empty, and with no keys these two are never read
+    if k.layout.size == 0:  # a map cannot be empty, and with no keys these two are never read
         k = v = q
-    maps = _tensor_map(*q, 64), _tensor_map(*k, config.block_k), _tensor_map(*v, config.block_k)
-    rota = plan_rota(config, problem.schedule, gpu.multiprocessors)
-    return Launch(attention_forward, config, HopperProblem(problem, rota, *maps), rota.blocks)
+    maps = [_tensor_map(x, config.box_keys, config.ragged) for x in (k, v)]
+    rota, launches = plan_rota(config, problem.schedule, gpu.multiprocessors), []
+    if config.uneven:
+        counter = buffers.scratch((1,), "int32")
+        rota = rota._replace(tickets=Tickets(counter.number))
+        launches.append(zero_launch(counter, gpu))
+    arguments = HopperProblem(problem, rota, _tensor_map(q, 64, False), *maps)
+    return [*launches, Launch(attention_forward, config, arguments, rota.blocks)]
 
 
-def _tensor_map(buffer: Any, layout: Layout, box_tokens: int) -> TensorMap:
+def _tensor_map(buffer: Buffer, box_tokens: int, is_clipped: bool) -> TensorMap:
+    layout = buffer.layout
     strides = tuple(stride or 16 for stride in layout.strides[:3])  # even where there is no step
-    return TensorMap(buffer, layout.shape, strides, box_tokens)
+    return TensorMap(buffer.number, layout.shape, strides, box_tokens, is_clipped)

@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Unpack
 
 from ..arrays._layout import HOST
 from ..arrays._library import Job
 from ..arrays._operands import Operands
 from ..config import KernelConfig
 from ..runtime._tools import require_gpu
-from ._attention import claim_out
-from ._forward import plan_forward
-from ._request import Options, check_request
+from ._call import Claims
+from ._checks import check_request
+from ._features import Features, gather_features
+from ._forward import choose_config, plan_forward
+from ._options import Options
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,23 +48,21 @@ def numba_kernel(
     k: Any,
     v: Any,
     *,
-    scale: float | None = None,
-    causal: bool | Literal["bottom_right", "top_left"] = False,
-    window: tuple[int | None, int | None] | None = None,
-    softcap: float | None = None,
-    layout: Literal["bshd", "bhsd"] = "bshd",
     return_lse: bool = False,
     out: Any = None,
     config: KernelConfig | None = None,
+    **features: Unpack[Features],
 ) -> NumbaKernel:
     """The kernel that `attention` would launch for these arguments. Nothing is launched.
 
     The arrays must be on a GPU, not JAX's, and such that the kernel can use them in place.
+    `features` are the keywords of `attention` from `scale` to `layout`. The keys are never split.
     """
-    operands = Operands((q, k, v) if out is None else (q, k, v, out), None)
-    request = check_request(
-        operands.descriptions, Options(scale, causal, layout, return_lse, config, window, softcap)
-    )
+    arrays = {"q": q, "k": k, "v": v}
+    options = Options(return_lse=return_lse, config=config, num_splits=1)
+    options = gather_features(arrays, options, features, out)
+    operands = Operands(arrays, None)
+    request = check_request(list(arrays), operands.descriptions, options)
     device = request.q.device
     if device == HOST or type(operands.library).__name__ == "Jax":
         raise TypeError(f"q is a {type(q).__name__}; pass a Numba, CuPy or PyTorch array on a GPU")
@@ -70,22 +70,26 @@ def numba_kernel(
     from ..runtime._dispatcher import get_dispatcher, with_addresses
     from ..runtime._driver import describe_device
 
-    forward = plan_forward(request, describe_device(device))
-    if len(forward.work.launches) != 1:
+    gpu = describe_device(device)
+    launches, specialisation = (
+        plan_forward(request, gpu).work.launches,
+        choose_config(request, gpu)[0],
+    )
+    if len(launches) != 1:
         raise ValueError(
             f"q is {request.q.shape} and v is {request.v.shape}, which is not one launch; pass "
-            'non-empty arrays that the kernel can use in place, or use KernelConfig("simple")'
+            'non-empty arrays that the kernel can use in place, or use KernelConfig("simple"). '
+            'A mask must come as a block_summary, and both that and key_range need "mma".'
         )
-    if out is not None:
-        claim_out(out, request, forward.work.spans, operands)
-    kernel, chosen, problem, blocks = forward.work.launches[0]
+    Claims.of(request, list(arrays)).make(arrays, operands.addresses)
+    kernel, chosen, problem, blocks = launches[0]
     dispatcher = get_dispatcher(kernel, chosen, device)
 
     def launch_nothing(addresses: Sequence[int], stream: int) -> None:
         """Running the job only allocates the results."""
 
     results = [] if out is None else [out]
-    results += operands.run(Job(request.layouts[3 + len(results) :], launch_nothing))
+    results += operands.run(Job(tuple(request.layouts.values())[len(arrays) :], launch_nothing))
     problem = with_addresses(problem, operands.addresses, device)
     return NumbaKernel(
         dispatcher,
@@ -93,7 +97,7 @@ def numba_kernel(
         chosen.threads,
         chosen.shared_bytes,
         (chosen, problem),
-        forward.config.as_kernel_config(),
+        specialisation.as_kernel_config(),
         results[0],
         results[1] if return_lse else None,
         operands,

@@ -3,7 +3,7 @@
 They are immutable and XLA owns their streams, so the kernels run in a callback that XLA schedules.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -33,15 +33,15 @@ class Jax(Library):
     def as_guest(self, array: Any) -> Library:
         return self if _device(array, "an argument").platform == "cpu" else DLPack()
 
-    def check_call(self, arrays: Sequence[Any], stream: Any) -> None:
+    def check_call(self, arrays: Mapping[str, Any], stream: Any) -> None:
         if stream is not None:
             raise ValueError("stream was given, but JAX chooses its own streams; leave it out")
-        if len(arrays) > 3:
+        if "out" in arrays:
             raise ValueError("out was given, but with JAX arrays the result is new; leave it out")
-        for name, array in zip("qkv", arrays, strict=True):
+        for name, array in arrays.items():
             if not isinstance(array, jax.Array):
                 raise TypeError(
-                    f"q is a JAX array and {name} a {type(array).__name__}; "
+                    f"{next(iter(arrays))} is a JAX array and {name} a {type(array).__name__}; "
                     f"convert {name} with jax.numpy.asarray or jax.dlpack.from_dlpack"
                 )
 

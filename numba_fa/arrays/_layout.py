@@ -9,8 +9,6 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from ..config._specialisation import ITEM_BYTES
-
 HOST = -1
 """The `device` of host memory."""
 
@@ -31,7 +29,7 @@ class Layout(NamedTuple):
     @classmethod
     def contiguous(cls, shape: Sequence[int], dtype: str, device: int) -> "Layout":
         """The layout of a new array."""
-        strides = tuple(ITEM_BYTES[dtype] * math.prod(shape[i + 1 :]) for i in range(len(shape)))
+        strides = tuple(item_bytes(dtype) * math.prod(shape[i + 1 :]) for i in range(len(shape)))
         return cls(tuple(shape), strides, dtype, device, 0)
 
     @classmethod
@@ -41,14 +39,14 @@ class Layout(NamedTuple):
         if strides is None:
             strides = cls.contiguous(shape, dtype, device).strides
         elif not in_bytes:
-            strides = [stride * ITEM_BYTES[dtype] for stride in strides]
+            strides = [stride * item_bytes(dtype) for stride in strides]
         # Libraries put anything in the stride of an axis that has nothing to step over.
         strides = [stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]
         return cls(tuple(shape), tuple(strides), dtype, device, misalignment)
 
     @property
     def item_bytes(self) -> int:
-        return ITEM_BYTES[self.dtype]
+        return item_bytes(self.dtype)
 
     @property
     def size(self) -> int:
@@ -89,6 +87,10 @@ def dtype_name(description: Description) -> str:
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+def item_bytes(dtype: str) -> int:
+    return numpy_dtype(dtype).itemsize
 
 
 def overlap(a: Layout, a_address: int, b: Layout, b_address: int) -> bool:

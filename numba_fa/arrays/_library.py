@@ -1,6 +1,6 @@
 """What numba_fa needs from an array library."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -50,7 +50,7 @@ class Library:
         """How to read `array` when q is of another library."""
         return self
 
-    def check_call(self, arrays: Sequence[Any], stream: Any) -> None:
+    def check_call(self, arrays: Mapping[str, Any], stream: Any) -> None:
         """Refuse what cannot be done when q is of this library."""
 
     def run(self, job: Job, arrays: Sequence[Any], addresses: list[int], stream: int) -> list[Any]:

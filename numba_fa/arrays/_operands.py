@@ -1,7 +1,7 @@
 """The arrays of one call, whichever libraries they come from, and the stream that it runs on."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
@@ -9,8 +9,6 @@ from ._layout import HOST, Description
 from ._library import Job, Library
 from ._protocols import CudaArrayInterface, DLPack
 from ._streams import stream_handle
-
-NAMES = ("q", "k", "v", "out")
 
 # The module and name of an array class, and of the library class here that serves it.
 _KNOWN = (
@@ -44,7 +42,7 @@ def library_of(array: Any, name: str) -> Library:
 
 
 class Operands:
-    """q, k, v and perhaps `out`. The results are of q's library, and on its stream."""
+    """By name. The results are of the first one's library, and on its stream."""
 
     __slots__ = (
         "_arrays",
@@ -58,19 +56,20 @@ class Operands:
         "stream",
     )
 
-    def __init__(self, arrays: Sequence[Any], stream: Any) -> None:
-        q = arrays[0]
-        self.library = library = library_of(q, "q")
+    def __init__(self, arrays: Mapping[str, Any], stream: Any) -> None:
+        self._arrays = list(arrays.values())
+        q = self._arrays[0]
+        self.library = library = library_of(q, next(iter(arrays)))
         library.check_call(arrays, stream)
         self.stream = (library.stream_of(q) or 0) if stream is None else stream_handle(stream)
         self.addresses: list[int] = []
         self.descriptions: list[Description] = []
-        self._arrays, self._chosen_stream = arrays, stream
+        self._chosen_stream = stream
         self._owners: list[Any] = []
         self._borrows = False
         self._other_streams: list[int] = []
 
-        for name, array in zip(NAMES, arrays, strict=False):
+        for name, array in arrays.items():
             if type(array) is type(q) and library.has_current_stream:
                 reader = library
             else:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import compress
 
 import numpy as np
 
@@ -9,32 +10,51 @@ from .._work import Runner
 from ..runtime import _driver
 from ._layout import Layout
 
-_INPUTS = 3  # q, k and v come first among the buffers
+
+def dense_on(device: int, layout: Layout) -> Layout:
+    """Of a host array's copy on a GPU. What is broadcast stays so."""
+    dense = Layout.contiguous(_distinct(layout).shape, layout.dtype, device)
+    strides = tuple(
+        new if old else 0 for old, new in zip(layout.strides, dense.strides, strict=True)
+    )
+    return dense._replace(shape=layout.shape, strides=strides)
 
 
-def via_gpu(run: Runner, device: int, host: Sequence[Layout], scratch: Sequence[Layout]) -> Runner:
-    """For host arrays. `run` expects each to be contiguous on the GPU, and then the scratch."""
+def via_gpu(
+    run: Runner, device: int, host: Sequence[tuple[Layout, bool, bool]], scratch: Sequence[Layout]
+) -> Runner:
+    """For host arrays, each with whether it is read and whether it is written.
+
+    `run` expects each to be `dense_on` the GPU, and then the scratch.
+    """
+    layouts = [_distinct(layout) for layout, _, _ in host]
 
     def run_on_copies(addresses: Sequence[int], stream: int) -> None:
-        arrays = [layout.view(address) for layout, address in zip(host, addresses, strict=True)]
+        arrays = [layout.view(address) for layout, address in zip(layouts, addresses, strict=True)]
         with _driver.on_device(device), ExitStack() as allocations:
             copies = [
                 allocations.enter_context(_driver.device_memory(layout.size * layout.item_bytes))
-                for layout in (*host, *scratch)
+                for layout in (*layouts, *scratch)
             ]
-            for array, copy in zip(arrays[:_INPUTS], copies, strict=False):
-                dense = np.ascontiguousarray(array)
-                _driver.upload(copy, dense.ctypes.data, dense.nbytes, stream)
+            for array, copy, (_, is_read, _) in zip(arrays, copies, host, strict=False):
+                if is_read:
+                    dense = np.ascontiguousarray(array)
+                    _driver.upload(copy, dense.ctypes.data, dense.nbytes, stream)
             run(copies, stream)
-            for array, copy in zip(arrays[_INPUTS:], copies[_INPUTS:], strict=False):
-                dense = array if array.flags.c_contiguous else np.empty(array.shape, array.dtype)
-                _driver.download(dense.ctypes.data, copy, dense.nbytes, stream)
-                array[...] = dense
+            for array, copy, (_, _, is_written) in zip(arrays, copies, host, strict=False):
+                if is_written:
+                    dense = (
+                        array if array.flags.c_contiguous else np.empty(array.shape, array.dtype)
+                    )
+                    _driver.download(dense.ctypes.data, copy, dense.nbytes, stream)
+                    array[...] = dense
 
     return run_on_copies
 
 
-def via_host(run: Runner, device: int, layouts: Sequence[Layout]) -> Runner:
+def via_host(
+    run: Runner, device: int, layouts: Sequence[Layout], written: Sequence[bool]
+) -> Runner:
     """For device arrays in the simulator, which sees the same strides and alignment."""
 
     def run_on_copies(addresses: Sequence[int], stream: int) -> None:
@@ -50,7 +70,13 @@ def via_host(run: Runner, device: int, layouts: Sequence[Layout]) -> Runner:
             for mirror, start, span in places:
                 _driver.download(mirror, start, len(span), stream)
             run([mirror - span.start for mirror, _, span in places], stream)
-            for mirror, start, span in places[_INPUTS:]:
+            for mirror, start, span in compress(places, written):
                 _driver.upload(start, mirror, len(span), stream)
 
     return run_on_copies
+
+
+def _distinct(layout: Layout) -> Layout:
+    """Without the repeats along broadcast axes."""
+    axes = zip(layout.shape, layout.strides, strict=True)
+    return layout._replace(shape=tuple(size if stride else min(size, 1) for size, stride in axes))

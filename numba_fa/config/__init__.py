@@ -3,6 +3,8 @@
 from ._hopper import HopperSpecialisation as HopperSpecialisation
 from ._kernel_config import KernelConfig
 from ._ladder import LADDER
+from ._precision import Precision as Precision
 from ._specialisation import Specialisation as Specialisation
+from ._variant import Variant as Variant
 
 __all__ = ["LADDER", "KernelConfig"]

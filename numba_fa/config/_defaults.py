@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ._gpu import Gpu
 from ._hopper import HopperSpecialisation
 from ._kernel_config import KernelConfig, switches_of
-from ._specialisation import ITEM_BYTES, Specialisation, round_up
+from ._precision import ITEM_BYTES
+from ._specialisation import Specialisation, round_up
+from ._variant import Variant
 
 
 class Tiles(NamedTuple):
@@ -23,18 +25,20 @@ def specialise(
     dtype: str,
     head_dim: int,
     head_dim_v: int,
-    causal: bool,
-    windowed: bool = False,
-    softcapped: bool = False,
+    variant: Variant,
+    packed_rows: int = 0,
 ) -> Specialisation:
-    """The first of the preferred kernels and tilings that agrees with `config` and fits the GPU."""
-    variant = causal, windowed, softcapped
-    problem = dtype, head_dim, head_dim_v, *variant
+    """The first of the preferred kernels and tilings that agrees with `config` and fits the GPU.
+
+    With `packs_heads`, `packed_rows` counts the queries of all heads of a GQA group.
+    """
+    problem = dtype, head_dim, head_dim_v, variant, packed_rows
     kernel = config.kernel or ("mma" if switches_of(config) else None)
     if kernel is None:
         with suppress(ValueError):  # it suits fewer GPUs and fewer tile sizes than the others
             hopper = specialise(replace(config, kernel="wgmma"), gpu, *problem)
-            if config.block_k or hopper.block_k >= 64:  # not if it only fits with tiny steps
+            has_tiny_steps = hopper.block_k < 64 and not config.block_k
+            if not (has_tiny_steps or variant.packs_heads):  # few queries would not fill its tiles
                 return hopper
         kernel = "simple" if _why_not("mma", gpu, dtype) else "mma"
         return specialise(replace(config, kernel=kernel), gpu, *problem)
@@ -49,10 +53,13 @@ def specialise(
     kind = HopperSpecialisation if kernel == "wgmma" else Specialisation
     # Only 16-bit results leave room for the softmax's short cuts.
     switches = {"optimized_softmax": kernel != "simple"} | switches_of(config)
+    if kernel == "wgmma":  # the TMA reads one head at a time
+        variant = replace(variant, packs_heads=False)
+    fields: dict[str, Any] = variant.features() | switches
     misfits = []
-    for tiles in _preferred_tiles(kernel, max(head_dim, head_dim_v), causal):
-        sizes = _overridden(tiles, config)
-        candidate = kind(kernel, *sizes, dtype, head_dim, head_dim_v, *variant, **switches)
+    for tiles in _preferred_tiles(kernel, max(head_dim, head_dim_v), variant, packed_rows):
+        block_q, block_k, warps = _overridden(tiles, config)
+        candidate = kind(dtype, kernel, block_q, block_k, warps, head_dim, head_dim_v, **fields)
         obstacle = _obstacle(candidate, gpu)
         if obstacle is None:
             misfit = _misfit_of_loads(candidate)
@@ -77,8 +84,14 @@ def _why_not(kernel: str, gpu: Gpu, dtype: str) -> str | None:
     return None
 
 
-def _preferred_tiles(kernel: str, widest: int, causal: bool) -> Iterator[Tiles]:
+def _preferred_tiles(
+    kernel: str, widest: int, variant: Variant, packed_rows: int
+) -> Iterator[Tiles]:
     """From the fastest to the smallest."""
+    if variant.packs_heads:
+        # Decoding waits for memory. Many small blocks on a multiprocessor keep enough in flight.
+        block_k = 64 if widest <= 128 and kernel == "mma" else 32
+        yield Tiles(16, block_k, 1) if packed_rows <= 16 else Tiles(64, block_k, 4)
     if kernel == "simple":
         yield from (Tiles(64, 32, 4), Tiles(32, 16, 2), Tiles(16, 8, 1))
     elif kernel == "mma":
@@ -92,7 +105,7 @@ def _preferred_tiles(kernel: str, widest: int, causal: bool) -> Iterator[Tiles]:
         # With narrow heads a softmax takes longer than its products, so more warpgroups must
         # share the tensor cores. Short blocks of keys waste less on the causal diagonal.
         if widest <= 64:
-            yield Tiles(256, 64, 16) if causal else Tiles(192, 128, 12)
+            yield Tiles(256, 64, 16) if variant.causal else Tiles(192, 128, 12)
         yield from (Tiles(128, keys, 8) for keys in (128, 96, 64, 32, 16))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ..ptx import hopper, wgmma
-from ._specialisation import Specialisation, round_up
+from ._specialisation import PAGE_ROWS, Specialisation, round_up
 
 _CONTROL_BYTES = 256  # for the barriers and the tasks
 _TILE_BYTES = 227 * 1024 - _CONTROL_BYTES  # every sm_90 has as much
@@ -13,6 +13,8 @@ _MOST_STAGES = 4
 
 # By the number of consumer warpgroups: a producer thread's registers, and a consumer thread's.
 _REGISTERS = {2: (24, 240), 3: (32, 160), 4: (32, 112)}
+# Where the producer looks up lengths, pages or a summary.
+_REGISTERS_WITH_LOOKUPS = _REGISTERS | {2: (40, 232)}
 # Besides its matrices. With fewer, ptxas spills and runs the products one at a time.
 _SPARE_REGISTERS = 32
 
@@ -38,8 +40,12 @@ class HopperSpecialisation(Specialisation):
     # ---- Registers ----
 
     @cached_property
+    def _register_shares(self) -> tuple[int, int]:
+        return (_REGISTERS_WITH_LOOKUPS if self.uneven or self.ragged else _REGISTERS)[self.groups]
+
+    @cached_property
     def registers_available(self) -> int:
-        return _REGISTERS[self.groups][1]
+        return self._register_shares[1]
 
     @cached_property
     def registers_needed(self) -> int:
@@ -72,6 +78,11 @@ class HopperSpecialisation(Specialisation):
         return round_up(self.head_dim_v, 64)
 
     @cached_property
+    def box_keys(self) -> int:
+        """How many the TMA copies at a time."""
+        return PAGE_ROWS if self.paged else self.block_k
+
+    @cached_property
     def q_stages(self) -> int:
         return 1 if self.q_in_registers or self._tile_bytes(2, 2) > _TILE_BYTES else 2
 
@@ -98,7 +109,7 @@ class HopperSpecialisation(Specialisation):
 
     @cached_property
     def keep_few_registers(self) -> Callable[[], None]:
-        return hopper.SETMAXNREG[_REGISTERS[self.groups][0]]
+        return hopper.SETMAXNREG[self._register_shares[0]]
 
     @cached_property
     def take_many_registers(self) -> Callable[[], None]:

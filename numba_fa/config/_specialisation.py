@@ -1,17 +1,19 @@
 """Everything that a compiled attention kernel knows at compile time."""
 
 from collections.abc import Callable
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from ..language import arithmetic
 from ..ptx import ampere
 from ._kernel_config import SWITCHES, TILE_SIZES, KernelConfig, LoadTiles
+from ._precision import Precision
+from ._variant import Variant
 
-ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+PAGE_ROWS = 16
+"""A page of a cache holds a multiple of so many tokens."""
 
 
 def round_up(value: int, step: int) -> int:
@@ -19,7 +21,7 @@ def round_up(value: int, step: int) -> int:
 
 
 @dataclass(frozen=True)
-class Specialisation:
+class Specialisation(Variant, Precision):
     """A `KernelConfig` with every field filled in, and the facts of the problem that shape code.
 
     Kernels receive it as `config`. Each attribute is a constant there.
@@ -29,12 +31,8 @@ class Specialisation:
     block_q: int
     block_k: int
     warps: int
-    dtype: str
     head_dim: int  # of Q and K
     head_dim_v: int
-    causal: bool  # or with a window's right side, which is the same to a kernel
-    windowed: bool = False  # with a window's left side
-    softcapped: bool = False
     # The switches of "mma", at their fastest. The other kernels share a few, at fixed values.
     async_copy: bool = True
     eager_load_blocks: bool = True
@@ -46,9 +44,6 @@ class Specialisation:
     optimized_softmax: bool = True
     descending_keys: bool = False
     staged_output: bool = True
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), astuple(self)  # without the cached properties, which hold closures
 
     def as_kernel_config(self) -> KernelConfig:
         names = *TILE_SIZES, *(SWITCHES if self.kernel == "mma" else ())
@@ -160,21 +155,6 @@ class Specialisation:
     # ---- Numbers ----
 
     @cached_property
-    def element(self) -> Any:
-        """The type in global memory. Numba sees a 16-bit float as its bits."""
-        return np.uint16 if ITEM_BYTES[self.dtype] == 2 else self.real
-
-    @cached_property
-    def real(self) -> Any:
-        """The type of scores and weights."""
-        return np.float64 if self.dtype == "float64" else np.float32
-
-    @cached_property
-    def total(self) -> Any:
-        """The type of sums over all keys: wider than the inputs, or a long sum would lose bits."""
-        return np.float32 if ITEM_BYTES[self.dtype] == 2 else np.float64
-
-    @cached_property
     def headroom(self) -> Any:
         """The softmax's m may trail the true maximum until a weight would pass 2 to this power.
 
@@ -187,16 +167,6 @@ class Specialisation:
     def safe_sum(self) -> Any:
         """No weight in a smaller sum has used up the headroom."""
         return np.float32(0.99 * 2.0**self.headroom)
-
-    @cached_property
-    def from_element(self) -> Any:
-        widen = {"float16": arithmetic.from_float16, "bfloat16": arithmetic.from_bfloat16}
-        return widen.get(self.dtype, self.real)
-
-    @cached_property
-    def to_element(self) -> Any:
-        narrow = {"float16": arithmetic.to_float16, "bfloat16": arithmetic.to_bfloat16}
-        return narrow.get(self.dtype, self.real)
 
     @cached_property
     def mma(self) -> Callable[..., None]:

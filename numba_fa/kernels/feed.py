@@ -11,12 +11,16 @@ from ..language.memory import Pointer, ptr, reinterpret
 from ..language.tensor_maps import TensorMap
 from ..language.threads import from_lane, shared_memory, sync_block, thread_index
 from ..language.types import Registers
-from ..ptx.hopper import fence_mbarrier_init, tma_load
+from ..ptx.hopper import fence_mbarrier_init, tma_load, tma_load_clipped
 from .pipeline import Pipeline
-from .schedule import Task
+from .problem import Problem
+from .tables import PageTable, clamp
+from .task import Sequence, Task
 
 NO_TASK = -1
 """The `first_query` that tells the consumers to stop."""
+
+_TASK_WORDS = 12
 
 
 @struct
@@ -33,52 +37,81 @@ class Feed(NamedTuple):
 
     def send_task(self, task: Task, q: TensorMap) -> None:
         tiles, slot = self.q.claim(), self._task_slot()
-        slot[0], slot[1], slot[2], slot[3] = task
+        slot[0], slot[1], slot[2], slot[3] = task.batch, task.head, task.kv_head, task.first_query
+        if self.config.ragged:
+            slot[4], slot[5], slot[6], slot[7], slot[8], slot[9] = task.sequence
+            slot[10] = task.split
+        token, entry = task.sequence.q_start + task.first_query, self._entry(task)
         full = self.q.promise(self.q.stage_values)
         for row in unroll(range(0, self.config.block_q, 64)):
             for column in unroll(range(0, self.config.qk_width, 64)):
                 panel = ptr(tiles, row * self.config.qk_width + 64 * column)
-                tma_load(panel, q, column, task.first_query + row, task.head, task.batch, full)
+                tma_load(panel, q, column, token + row, task.head, entry, full)
 
-    def send_keys(self, pipeline: Pipeline, source: TensorMap, task: Task, key: int) -> None:
-        """A block of K or of V."""
-        tile = pipeline.claim()
+    def send_keys(
+        self, pipeline: Pipeline, source: TensorMap, pages: PageTable, task: Task, key: int
+    ) -> None:
+        """A block of K or of V. Zeros stand for keys past the task's, which may be anything."""
+        config, tile = self.config, pipeline.claim()
         full = pipeline.promise(pipeline.stage_values)
-        for column in unroll(range(0, pipeline.stage_values // self.config.block_k, 64)):
-            panel = ptr(tile, column * self.config.block_k)
-            tma_load(panel, source, column, key, task.kv_head, task.batch, full)
+        for row in unroll(range(0, config.block_k, config.box_keys)):
+            entry, token = self._entry(task), int32(task.sequence.k_start + key + row)
+            if config.paged:
+                entry, token = pages.find_readable(task.batch, token)
+            count = clamp(task.sequence.end_key - key - row, 0, config.box_keys)
+            for column in unroll(range(0, pipeline.stage_values // config.block_k, 64)):
+                box = ptr(tile, column * config.block_k + 64 * row)
+                if config.ragged:
+                    skipped, end = config.box_keys - count, token + count
+                    tma_load_clipped(box, source, column, skipped, task.kv_head, entry, end, full)
+                else:
+                    tma_load(box, source, column, token, task.kv_head, entry, full)
 
     def send_no_task(self) -> None:
         self.q.claim()
         slot = self._task_slot()
-        slot[0], slot[1], slot[2], slot[3] = 0, 0, 0, NO_TASK
+        for word in range(_TASK_WORDS if self.config.ragged else 4):
+            slot[word] = NO_TASK
         self.q.promise(0)
 
     # ---- For consumers ----
 
-    def receive_task(self, group: int) -> tuple[Task, Pointer]:
+    def receive_task(self, problem: Problem, group: int) -> tuple[Task, Pointer]:
         """The next task, and the warpgroup's tile of its queries."""
         tiles, slot = self.q.acquire(), self._task_slot()
-        # The shuffle tells the compiler that all lanes will agree on the loops that depend on it.
-        task = Task(int(slot[0]), int(slot[1]), int(slot[2]), from_lane(int32(int(slot[3])), 0))
+        if self.config.ragged:
+            limits = _agreed(slot, 6), _agreed(slot, 7), _agreed(slot, 8), _agreed(slot, 9)
+            sequence, split = Sequence(int(slot[4]), int(slot[5]), *limits), int(slot[10])
+        else:
+            sequence, split = problem.sequences.whole(), 0
+        task = Task(int(slot[0]), int(slot[1]), int(slot[2]), _agreed(slot, 3), 1, split, sequence)
         return task, ptr(tiles, group * 64 * self.config.qk_width)
 
-    def release_step(self, key: int, key_start: int, key_end: int) -> None:
-        """After the wait for S at `key`, which is also the wait for P V of the step before."""
+    def release_step(self, is_first: bool, is_last: bool) -> None:
+        """After the wait for a step's S, which is also the wait for P V of the step before."""
         self.k.release()
-        if key > key_start:
+        if not is_first:
             self.v.release()
         # Not straight after `ldmatrix`, which the TMA could overtake. A product has used it by now.
-        is_last = int32(key + self.config.block_k) >= key_end
-        if key == key_start if self.config.q_in_registers else is_last:
+        if is_first if self.config.q_in_registers else is_last:
             self.release_task()
 
     def release_task(self) -> None:
         """Every lane has read the task. Unless each says so itself, racecheck reports a race."""
         self.q.release_by_thread()
 
+    def _entry(self, task: Task) -> int:
+        """Along the arrays' batch axis."""
+        return 0 if self.config.varlen else task.batch
+
     def _task_slot(self) -> Pointer:
-        return ptr(self.tasks, 4 * self.q.stage())
+        return ptr(self.tasks, _TASK_WORDS * self.q.stage())
+
+
+@device
+def _agreed(slot: Pointer, word: int) -> int:
+    """The shuffle tells the compiler that all lanes will agree on the loops that depend on it."""
+    return from_lane(int32(int(slot[word])), 0)
 
 
 @device

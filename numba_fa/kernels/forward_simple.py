@@ -16,11 +16,11 @@ from .softmax import OnlineSoftmax
 
 
 def attention_forward(config: Specialisation, problem: Problem) -> None:
-    task = problem.schedule.task(config, block_index())
-    q, k, v, out = problem.matrices(task)
+    task = problem.task(config, block_index())
+    q, k, v, out = problem.matrices(config, task)
     warp_row = thread_index() // 32 * config.warp_rows
     warp_query = task.first_query + warp_row
-    key_start, key_end = problem.key_span(config, task.first_query, config.block_q)
+    key, key_end = problem.mask.key_span(config, task)
 
     q_tile = PlainTile(config, shared_memory(config.real), config.block_q, config.head_dim)
     k_tile = PlainTile(config, q_tile.end(), config.block_k, config.head_dim)
@@ -28,22 +28,23 @@ def attention_forward(config: Specialisation, problem: Problem) -> None:
     acc = registers((config.m_tiles, config.out_tiles, 2, 2), config.total(0))
     softmax = OnlineSoftmax(
         config,
-        problem.scale.magnitude,
+        problem.scoring.scale.magnitude,
         row_max=registers((config.m_tiles, 2), config.real(MINUS_INFINITY)),
         row_sum=registers((config.m_tiles, 2), config.total(0)),
         correction=registers((config.m_tiles, 2), config.real(1)),
     )
+    problem.scoring.add_sinks(config, softmax, task, warp_query)
 
     q_tile.load(q, task.first_query)
-    for key in range(key_start, key_end, config.block_k):
+    while key < key_end:
         k_tile.load(k, key)
         sync_block()  # all of Q and K is there
         scores = registers((config.m_tiles, config.key_tiles, 2, 2), config.real(0))
         add_product_transposed(scores, q_tile, warp_row, k_tile)  # S = Q K^T
         sync_block()  # every warp has finished with K
 
-        problem.scale.prepare(config, scores)
-        problem.mask.apply(config, scores, warp_query, key)
+        problem.scoring.apply(config, scores, task, warp_query, key)
+        problem.mask.apply(config, scores, task, warp_query, key)
         if softmax.update_max(scores):  # m = max(m, rowmax(S))
             softmax.rescale(acc)  # O = exp(old m - m) O
         softmax.exponentiate(scores)  # P = exp(S - m), l += rowsum(P)
@@ -52,7 +53,10 @@ def attention_forward(config: Specialisation, problem: Problem) -> None:
         sync_block()  # all of V is there
         add_product(config, acc, scores, v_tile)  # O += P V
         sync_block()  # every warp has finished with V
+        key = problem.mask.next_seen(config, task, key + config.block_k, key_end)
 
+    if problem.leave_for_merging(softmax, acc, task, warp_query):
+        return
     softmax.normalise(acc)  # O = O / l
     store_fragments(config, out, warp_query, acc)
-    problem.lse.store(softmax, task, warp_query)
+    problem.lse.store(config, softmax, task, warp_query)

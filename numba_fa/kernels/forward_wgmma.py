@@ -17,11 +17,12 @@ from ..language.memory import Pointer, registers
 from ..language.threads import from_lane, thread_index
 from .feed import NO_TASK, Feed, open_feed
 from .fragments import round_to_operand
+from .key_blocks import KeyBlocks
 from .problem import Problem
 from .producer import HopperProblem, produce
-from .schedule import Task
 from .shuffled_store import store_rows
 from .softmax import OnlineSoftmax
+from .task import Task
 from .turns import Turns
 from .wgmma_products import (
     load_queries,
@@ -45,7 +46,7 @@ def attention_forward(config: HopperSpecialisation, arguments: HopperProblem) ->
         turns = Turns(config, group)
         turns.begin()
         while True:
-            task, q_tile = feed.receive_task(group)
+            task, q_tile = feed.receive_task(arguments.problem, group)
             if task.first_query == NO_TASK:
                 break
             _attend(config, arguments.problem, feed, turns, task, q_tile)
@@ -64,11 +65,12 @@ def _attend(
     """One warpgroup's share of a task."""
     group_query = int32(task.first_query + 64 * turns.group)
     warp_query = int32(group_query + thread_index() // 32 % 4 * 16)
-    key_start, key_end = problem.key_span(config, group_query, 64)
+    key_start, task_end = problem.mask.key_span(config, task)
+    blocks = KeyBlocks(config, problem.mask, task, task_end)
+    key_start, key_end = blocks.agree(key_start), problem.mask.end_of(config, task, group_query, 64)
     if config.windowed:
-        task_start = problem.mask.start(config, task.first_query)
-        key_start, key_end = _on_task_blocks(config, task_start, key_start, key_end)
-        _skip_keys(config, feed, turns, task_start, key_start)
+        first_seen = problem.mask.start(config, task.sequence, group_query)
+        key_start = blocks.skip(feed, turns, key_start, first_seen - config.block_k + 1)
 
     q = registers((config.qk_steps, 4), np.uint32(0))
     p = registers((config.pv_steps, 4), np.uint32(0))
@@ -76,11 +78,12 @@ def _attend(
     acc = registers((1, config.out_tiles, 2, 2), ZERO)
     softmax = OnlineSoftmax(
         config,
-        problem.scale.magnitude,
+        problem.scoring.scale.magnitude,
         row_max=registers((1, 2), MINUS_INFINITY),
         row_sum=registers((1, 2), ZERO),
         correction=registers((1, 2), ONE),
     )
+    problem.scoring.add_sinks(config, softmax, task, warp_query)
     pin_accumulator(acc)  # or the compiler may write its zeros while a product runs
     if key_end <= key_start:
         feed.release_task()
@@ -93,11 +96,12 @@ def _attend(
     while key < key_end:
         start_scores(config, scores, q, q_tile, feed.k.acquire())  # S = Q K^T
         turns.pass_on()
+        following = blocks.after(key)
         wait_for_products(scores, acc, p)
-        feed.release_step(key, key_start, key_end)
+        feed.release_step(key == key_start, following >= key_end)
 
-        problem.scale.prepare(config, scores)
-        problem.mask.apply(config, scores, warp_query, key)
+        problem.scoring.apply(config, scores, task, warp_query, key)
+        problem.mask.apply(config, scores, task, warp_query, key)
         if key == key_start:
             softmax.guess_max(scores)
         if not softmax.try_weights(scores, p):  # the short cut for all this:
@@ -109,37 +113,15 @@ def _attend(
         v_tile = feed.v.acquire()
         turns.take()
         start_output(config, acc, p, v_tile)  # O += P V
-        key = int32(key + config.block_k)
+        key = following
     turns.pass_on()
     wait_for_products(scores, acc, p)
     if key > key_start:
         feed.v.release()
-    _, task_end = problem.key_span(config, task.first_query, config.block_q)
-    _skip_keys(config, feed, turns, key, task_end)
+    blocks.skip(feed, turns, key, task_end)
 
+    if problem.leave_for_merging(softmax, acc, task, warp_query):
+        return
     softmax.normalise(acc)  # O = O / l
-    store_rows(config, problem.out.matrix(task.batch, task.head), warp_query, acc)
-    problem.lse.store(softmax, task, warp_query)
-
-
-@device
-def _on_task_blocks(
-    config: HopperSpecialisation, task_start: int, start: int, end: int
-) -> tuple[int, int]:
-    """Start a warpgroup's keys on one of the blocks that the producer sends for the whole task."""
-    unseen = (start - task_start) // config.block_k if end > start else 0
-    return int32(task_start + unseen * config.block_k), end if end > start else task_start
-
-
-@device
-def _skip_keys(
-    config: HopperSpecialisation, feed: Feed, turns: Turns, start: int, end: int
-) -> None:
-    """Let pass the blocks that only the task's other warpgroups need."""
-    for _ in range(start, end, int32(config.block_k)):
-        feed.k.acquire()
-        turns.take()
-        turns.pass_on()
-        feed.k.release()
-        feed.v.acquire()
-        feed.v.release()
+    store_rows(config, problem.out.query_rows(config, task), warp_query, acc)
+    problem.lse.store(config, softmax, task, warp_query)

@@ -5,8 +5,10 @@ from typing import NamedTuple
 from ..config import Specialisation
 from ..language.arithmetic import int32
 from ..language.declarations import struct
-from .problem import Matrix
+from .mask import Mask
+from .matrices import Matrix
 from .shared_tiles import SharedTile
+from .task import Task
 
 
 @struct
@@ -21,18 +23,40 @@ class KeyWalk(NamedTuple):
     v: Matrix
     k_tile: SharedTile
     v_tile: SharedTile
+    mask: Mask
+    task: Task
     start: int
     end: int
 
-    def blocks(self) -> range:
-        """The first key of each block."""
+    def first(self) -> int:
+        """The first key of the first block."""
         if self.config.descending_keys:
-            return range(self._first(), int32(self.start - 1), int32(-self.config.block_k))
-        return range(self._first(), self.end, int32(self.config.block_k))
+            to_last = (self.end - 1 - self.start) // self.config.block_k * self.config.block_k
+            return self.after(self.start + to_last + self.config.block_k)
+        return self.start
 
-    def begin(self) -> None:
+    def after(self, key: int) -> int:
+        """That of the next block in which anything may be seen."""
+        step = self.config.block_k
+        if not self.config.descending_keys:
+            return self.mask.next_seen(self.config, self.task, key + step, self.end)
+        key = int32(key - step)
+        while self.config.patterned and self.has(key):
+            end = min(int32(key + step), self.end)
+            if self.mask.next_seen(self.config, self.task, key, end) < end:
+                break
+            key = int32(key - step)
+        return key
+
+    def has(self, key: int) -> bool:
+        """Whether the walk goes on."""
+        if self.config.descending_keys:
+            return self.start <= key < self.end
+        return key < self.end
+
+    def begin(self, key: int) -> None:
         if self.config.eager_load_blocks:
-            self.k_tile.start_load(self.k, self._first())
+            self.k_tile.start_load(self.k, key)
 
     def wait_for_k(self, key: int) -> None:
         if not self.config.eager_load_blocks:
@@ -41,16 +65,9 @@ class KeyWalk(NamedTuple):
         if self.config.eager_load_blocks:
             self.v_tile.start_load(self.v, key)
 
-    def wait_for_v(self, key: int) -> None:
+    def wait_for_v(self, key: int, following: int) -> None:
         if not self.config.eager_load_blocks:
             self.v_tile.start_load(self.v, key)
         self.v_tile.wait()  # V has arrived, and every warp has finished with Q and K
-        if self.config.eager_load_blocks:
-            descends, step = self.config.descending_keys, self.config.block_k
-            following = int32(key - step if descends else key + step)
-            if following >= self.start if descends else following < self.end:
-                self.k_tile.start_load(self.k, following)
-
-    def _first(self) -> int:
-        to_last = (self.end - 1 - self.start) // self.config.block_k * self.config.block_k
-        return int32(self.start + (to_last if self.config.descending_keys else 0))
+        if self.config.eager_load_blocks and self.has(following):
+            self.k_tile.start_load(self.k, following)

@@ -1,57 +1,138 @@
-"""Which keys a query may see. Shared by all kernels."""
+"""Which keys a query may see, and so which blocks of keys a task needs. Shared by all kernels."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from ..config import Specialisation
-from ..language.arithmetic import MINUS_INFINITY, int32
+from ..config._specialisation import PAGE_ROWS
+from ..language.arithmetic import MINUS_INFINITY, divide, int32, unroll
 from ..language.declarations import struct
-from ..language.types import Int32, Registers
+from ..language.types import Int32, Registers, When
 from .fragments import column_of, row_of
+from .summary import HIDES, SHOWS, Pattern, Summary
+from .task import Sequence, Task
 
 
 @struct
 class Mask(NamedTuple):
-    """The end of the keys, and a band between two diagonals.
+    """The task's range of keys, a band around the diagonal, and perhaps a pattern within both.
 
-    Causality is an upper diagonal. So is the right side of a window, and its left side a lower one.
+    Causality is a band with nothing on the right.
     """
 
-    keys: Int32
-    upper: Int32  # if causal, query i sees the keys up to i + upper
-    lower: Int32  # if windowed, it sees those from i + lower
+    left: Int32  # if windowed, a query sees so many keys before its diagonal key
+    right: Int32  # if causal, so many after it
+    pattern: Annotated[Pattern, When(Pattern, "patterned")]
+    summary: Annotated[Summary, When(Summary, "patterned")]
 
-    def start(self, config: Specialisation, query: int) -> int:
-        """The first key that `query` sees. Like `end`, it never shrinks as `query` grows."""
-        return int32(max(int32(query + self.lower), 0) if config.windowed else 0)
+    # ---- For one token. Neither limit ever shrinks as the token grows. ----
 
-    def end(self, config: Specialisation, query: int) -> int:
-        """One past the last key that `query` sees."""
+    def start(self, config: Specialisation, sequence: Sequence, token: int) -> int:
+        """The first key that it may see."""
+        if config.windowed:
+            return max(int32(token + sequence.diagonal - self.left), int32(sequence.first_key))
+        return int32(sequence.first_key)
+
+    def end(self, config: Specialisation, sequence: Sequence, token: int) -> int:
+        """One past the last."""
         if config.causal:
-            return min(int32(query + self.upper + 1), self.keys)
-        return self.keys
+            return min(int32(token + (sequence.diagonal + self.right + 1)), sequence.end_key)
+        return sequence.end_key
+
+    # ---- For blocks of keys ----
+
+    def key_span(self, config: Specialisation, task: Task) -> tuple[int, int]:
+        """Where the task's first block starts, and `end_of` all its queries."""
+        start = self._block_start(config, task.sequence, task.token(config, task.first_query))
+        end = self.end_of(config, task, task.first_query, config.block_q)
+        return self.next_seen(config, task, start, end), end
+
+    def end_of(self, config: Specialisation, task: Task, first_query: int, queries: int) -> int:
+        """One past the last key that these queries may see. Some, or all, may not exist."""
+        last = min(int32(first_query + queries), task.queries()) - 1
+        if last < first_query:
+            return int32(0)
+        return self.end(config, task.sequence, task.token(config, last))
+
+    def next_seen(self, config: Specialisation, task: Task, key: int, end: int) -> int:
+        """`key`, or a later one if the pattern hides all before that from the whole task."""
+        if config.patterned:
+            queries = range(task.first_query, task.first_query + config.block_q)
+            return self.summary.find(config, task, SHOWS, queries, key, end)
+        return int32(key)
+
+    def split(
+        self, config: Specialisation, sequence: Sequence, split: int, splits: int
+    ) -> Sequence:
+        """One of `splits` equal parts of the keys. The cuts depend on no other sequence."""
+        start = self._block_start(config, sequence, 0)
+        end = self.end(config, sequence, sequence.tokens - 1)
+        blocks, _ = divide(max(end - start, 0) + config.block_k - 1, config.block_k)
+        first = int32(start + split * blocks // splits * config.block_k)
+        end = min(int32(start + (split + 1) * blocks // splits * config.block_k), end)
+        q_start, k_start, tokens, _, _, diagonal = sequence
+        return Sequence(q_start, k_start, tokens, first, end, diagonal)
+
+    def _block_start(self, config: Specialisation, sequence: Sequence, token: int) -> int:
+        start = self.start(config, sequence, token)
+        return int32(start // PAGE_ROWS * PAGE_ROWS) if config.paged else start
+
+    # ---- For a warp's scores, whose corner is at `first_query` and `first_key` ----
 
     def apply(
-        self, config: Specialisation, scores: Registers, first_query: int, first_key: int
+        self,
+        config: Specialisation,
+        scores: Registers,
+        task: Task,
+        first_query: int,
+        first_key: int,
     ) -> None:
-        """Set hidden scores to -inf. The last two arguments locate the corner of the scores."""
-        # In most blocks nothing is hidden.
-        hides_late = int32(first_key + config.block_k) > self.end(config, first_query)
-        last_query = first_query + 16 * scores.shape[0] - 1
-        if not (hides_late or (config.windowed and first_key < self.start(config, last_query))):
-            return
+        """Set hidden scores to -inf. In most blocks there is none."""
+        sequence, end_key = task.sequence, int32(first_key + config.block_k)
+        queries = range(first_query, first_query + 16 * scores.shape[0])
+        hides = end_key > self.end(config, sequence, task.token(config, first_query))
+        if config.windowed:
+            hides |= first_key < self.start(config, sequence, task.token(config, queries.stop - 1))
+        if hides:
+            self._apply_band(config, scores, task, first_query, first_key)
+        if config.patterned:
+            end_key = min(end_key, sequence.end_key)
+            if self.summary.find(config, task, HIDES, queries, first_key, end_key) < end_key:
+                self._apply_pattern(config, scores, task, first_query, first_key)
+
+    def _apply_band(
+        self,
+        config: Specialisation,
+        scores: Registers,
+        task: Task,
+        first_query: int,
+        first_key: int,
+    ) -> None:
         for m in range(scores.shape[0]):
             for r in range(2):
                 # Measuring from the lane's first column leaves comparisons with constants.
-                query = first_query + row_of(m, r)
-                start = int32(self.start(config, query) - first_key - column_of(0, 0))
-                end = int32(self.end(config, query) - first_key - column_of(0, 0))
+                token = task.token(config, first_query + row_of(m, r))
+                start = int32(
+                    self.start(config, task.sequence, token) - first_key - column_of(0, 0)
+                )
+                end = int32(self.end(config, task.sequence, token) - first_key - column_of(0, 0))
                 for n in range(scores.shape[1]):
                     for c in range(2):
                         if (8 * n + c >= end) | (config.windowed & (8 * n + c < start)):
                             scores[m, n, r, c] = MINUS_INFINITY
 
-
-def band_mask(queries: int, keys: int, diagonal: int, left: int | None, right: int | None) -> Mask:
-    """On the host: query i sees from `left` keys before key i + diagonal to `right` after it."""
-    upper = keys if right is None else min(diagonal + right, keys)
-    return Mask(keys, upper, -queries if left is None else max(diagonal - left, -queries))
+    def _apply_pattern(
+        self,
+        config: Specialisation,
+        scores: Registers,
+        task: Task,
+        first_query: int,
+        first_key: int,
+    ) -> None:
+        for m in unroll(range(scores.shape[0])):
+            for n in unroll(range(scores.shape[1])):
+                for i in unroll(range(4)):
+                    r, c = i // 2, i % 2
+                    head, token = task.head_and_token(config, first_query + row_of(m, r))
+                    key = task.existing_key(first_key + column_of(n, c))
+                    if not self.pattern.shows(config, task.batch, head, token, key):
+                        scores[m, n, r, c] = MINUS_INFINITY

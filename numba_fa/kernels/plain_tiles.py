@@ -9,7 +9,7 @@ from ..language.memory import Pointer, ptr, registers
 from ..language.threads import from_lane, thread_index
 from ..language.types import Real, Registers
 from .fragments import column_of, row_of
-from .problem import Matrix
+from .matrices import Matrix
 
 
 @struct

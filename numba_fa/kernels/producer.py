@@ -11,6 +11,7 @@ from ..language.types import TensorMapArgument
 from .feed import Feed
 from .problem import Problem
 from .rota import IDLE, Rota
+from .task import Task
 
 
 class HopperProblem(NamedTuple):
@@ -24,23 +25,32 @@ class HopperProblem(NamedTuple):
 @device
 def produce(config: HopperSpecialisation, arguments: HopperProblem, feed: Feed) -> None:
     problem, rota = arguments.problem, arguments.rota
-    q, k, v = address_of(arguments.q), address_of(arguments.k), address_of(arguments.v)
-    # With one place for Q, which stays in use to a task's end, K can be on its way sooner.
-    k_first = config.q_stages == 1 and not config.q_in_registers
-
     for round in range(int32(0), rota.rounds):
         number = rota.task_number(config, problem.schedule, block_index(), round)
-        if number == IDLE:
-            continue
-        task = problem.schedule.task(config, number)
-        key_start, key_end = problem.key_span(config, task.first_query, config.block_q)
-        if k_first and key_end > key_start:
-            feed.send_keys(feed.k, k, task, key_start)
-        feed.send_task(task, q)
-        if not k_first and key_end > key_start:
-            feed.send_keys(feed.k, k, task, key_start)
-        for key in range(key_start, key_end, int32(config.block_k)):
-            feed.send_keys(feed.v, v, task, key)
-            if int32(key + config.block_k) < key_end:
-                feed.send_keys(feed.k, k, task, key + config.block_k)
+        if number != IDLE:
+            _send(config, arguments, feed, problem.task(config, number))
+        elif config.uneven:  # no ticket is left
+            break
     feed.send_no_task()
+
+
+@device
+def _send(config: HopperSpecialisation, arguments: HopperProblem, feed: Feed, task: Task) -> None:
+    mask, pages = arguments.problem.mask, arguments.problem.pages
+    q, k, v = address_of(arguments.q), address_of(arguments.k), address_of(arguments.v)
+    if config.varlen and task.first_query >= task.queries():  # a sequence's spare tile
+        return
+    key, key_end = mask.key_span(config, task)
+
+    # With one place for Q, which stays in use to a task's end, K can be on its way sooner.
+    k_first = config.q_stages == 1 and not config.q_in_registers
+    if k_first and key < key_end:
+        feed.send_keys(feed.k, k, pages, task, key)
+    feed.send_task(task, q)
+    if not k_first and key < key_end:
+        feed.send_keys(feed.k, k, pages, task, key)
+    while key < key_end:
+        feed.send_keys(feed.v, v, pages, task, key)
+        key = mask.next_seen(config, task, key + config.block_k, key_end)
+        if key < key_end:
+            feed.send_keys(feed.k, k, pages, task, key)

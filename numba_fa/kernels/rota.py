@@ -1,14 +1,19 @@
 """Deals the tasks of a `Schedule` to persistent blocks: one per multiprocessor, each doing many."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from ..config import Specialisation
 from ..language.arithmetic import divide, int32
 from ..language.declarations import struct
-from ..language.types import Int32
+from ..language.memory import atomic_add
+from ..language.types import ABSENT, Int32, Int32Pointer, When
 from .schedule import Schedule
 
 IDLE = -1
+
+
+class Tickets(NamedTuple):
+    drawn: Int32Pointer  # starts at 0
 
 
 @struct
@@ -18,16 +23,22 @@ class Rota(NamedTuple):
     Causal tasks are dealt in *pairs* over two rounds: a section's longest with its shortest, and so
     on inwards. All pairs are then equally long. If few are left at the end, they are split over
     twice as many blocks in one last round.
+
+    Where only the device knows the tasks' lengths, a block draws a ticket for each after its first.
     """
 
     blocks: Int32
     rounds: Int32
+    tickets: Annotated[Tickets, When(Tickets, "uneven")] = ABSENT
 
     def task_number(
         self, config: Specialisation, schedule: Schedule, block: int, round: int
     ) -> int:
         """What `block` does in `round`, or `IDLE`."""
-        tasks = int32(schedule.all_heads * schedule.tasks_per_head)
+        tasks = int32(schedule.tasks())
+        if config.uneven:
+            number = self.blocks + atomic_add(self.tickets.drawn, 1) if round else block
+            return int32(number if number < tasks else IDLE)
         if not config.causal:
             number = self._dealt(block, round)
             return int32(number if number < tasks else IDLE)
@@ -54,7 +65,9 @@ class Rota(NamedTuple):
 
 def plan_rota(config: Specialisation, schedule: Schedule, multiprocessors: int) -> Rota:
     """On the host."""
-    tasks = schedule.all_heads * schedule.tasks_per_head
+    tasks = schedule.tasks()
+    if config.uneven:
+        return Rota(min(tasks, multiprocessors), rounds=tasks)
     if not config.causal:
         blocks = min(tasks, multiprocessors)
         return Rota(blocks, rounds=-(-tasks // blocks))

@@ -1,7 +1,7 @@
 """The softmax scale and the soft cap, in the form that the kernels want."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,15 +11,21 @@ from ..language.declarations import struct
 from ..language.types import Real, Registers
 from .fragments import scale_row
 
+LOG2_E = math.log2(math.e)
+
 
 @struct
 class Scale(NamedTuple):
     """The softmax scales inside its exponentials. That needs a positive `magnitude`, which leaves
     the largest score the largest and -inf at -inf. The rest is done to the scores first.
+
+    With `scales_first` the rest is all of it, and `magnitude` is just log2(e).
     """
 
     factor: Real  # the scale's sign: 1, -1 or 0. With a soft cap, scale / cap.
     magnitude: Real  # |scale| log2(e). With a soft cap, cap log2(e).
+    cap: Real  # with a soft cap and `scales_first`
+    per_logit: Real  # log2(e) / magnitude: what the softmax's input must be to stand for 1
 
     def prepare(self, config: Specialisation, scores: Registers) -> None:
         if config.softcapped:
@@ -28,17 +34,22 @@ class Scale(NamedTuple):
                     for r in range(2):
                         scores[m, n, r, 0] = tanh(scores[m, n, r, 0] * self.factor)
                         scores[m, n, r, 1] = tanh(scores[m, n, r, 1] * self.factor)
-        elif self.factor != ONE:
+        factor = self.cap if config.softcapped else self.factor
+        if config.scales_first or (not config.softcapped and factor != ONE):
             for m in range(scores.shape[0]):
                 for r in range(2):
-                    scale_row(scores, m, r, self.factor)
+                    scale_row(scores, m, r, factor)
 
 
-def split_scale(scale: float, softcap: float | None, real: Any) -> Scale:
-    """On the host: `scale` and `softcap` for a kernel that computes in `real`."""
-    tiny, largest = float(np.finfo(real).tiny), float(np.finfo(real).max)
-    magnitude = (softcap or abs(scale)) * math.log2(math.e)
+def split_scale(config: Specialisation, scale: float, softcap: float | None) -> Scale:
+    """On the host."""
+    tiny, largest = float(np.finfo(config.real).tiny), float(np.finfo(config.real).max)
+    inner = math.copysign(min(abs(scale) / (softcap or 1), largest), scale)
+    magnitude = (softcap or abs(scale)) * LOG2_E
+    # A sink is divided by the magnitude, and must stay in range.
+    if config.scales_first or (config.sinks and not 2**-20 < magnitude < 2**20):
+        return Scale(inner, LOG2_E, softcap or 0.0, 1.0)
     if magnitude < tiny:
-        return Scale(0.0, 1.0)
-    factor = min(abs(scale) / softcap, largest) if softcap else 1.0
-    return Scale(math.copysign(factor, scale), min(magnitude, largest))
+        return Scale(0.0, 1.0, 0.0, LOG2_E)
+    factor = inner if softcap else math.copysign(1.0, scale)
+    return Scale(factor, min(magnitude, largest), 0.0, LOG2_E / magnitude)

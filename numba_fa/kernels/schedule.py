@@ -2,19 +2,9 @@
 
 from typing import NamedTuple
 
-from ..config import Specialisation
 from ..language.arithmetic import divide, int32
 from ..language.declarations import struct
 from ..language.types import Int32
-
-
-class Task(NamedTuple):
-    """`block_q` queries of one head of one sequence."""
-
-    batch: int
-    head: int
-    kv_head: int
-    first_query: int
 
 
 @struct
@@ -27,15 +17,17 @@ class Schedule(NamedTuple):
     """
 
     heads: Int32
-    heads_per_kv_head: Int32
     all_heads: Int32  # batch x heads
     section_heads: Int32
     tasks_per_head: Int32
 
-    def task(self, config: Specialisation, number: int) -> Task:
+    def tasks(self) -> int:
+        return self.all_heads * self.tasks_per_head
+
+    def place(self, number: int) -> tuple[int, int, int]:
+        """The batch, the head and the tile of queries of a task."""
         section, number = divide(number, self.section_heads * self.tasks_per_head)
         first_head = int32(section * self.section_heads)
         rank, head = divide(number, min(self.section_heads, int32(self.all_heads - first_head)))
         batch, head = divide(first_head + head, self.heads)
-        kv_head, _ = divide(head, self.heads_per_kv_head)
-        return Task(batch, head, kv_head, int32((self.tasks_per_head - 1 - rank) * config.block_q))
+        return batch, head, int32(self.tasks_per_head - 1 - rank)

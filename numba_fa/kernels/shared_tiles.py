@@ -14,7 +14,7 @@ from ..language.declarations import device, struct
 from ..language.memory import Pointer, ptr, registers
 from ..language.threads import sync_block, thread_index
 from ..ptx.ampere import cp_async, cp_async_wait, load_global_chunk, store_shared_chunk
-from .problem import Matrix
+from .matrices import Matrix
 
 
 @struct
@@ -53,11 +53,14 @@ class SharedTile(NamedTuple):
         across = self.panel_chunks
         lane_row, lane_chunk = thread_index() // across, thread_index() % across
         rows_left = int32(matrix.rows - first_row - lane_row)
-        corner = matrix.at(int32(first_row + lane_row), 8 * lane_chunk)
+        corner, corner_row = matrix.data, 0
         round_rows = self.config.threads // across
         for row in unroll(range(0, self.rows, round_rows)):
+            if matrix.jumps(row, round_rows):
+                corner = matrix.at(int32(row + first_row + lane_row), 8 * lane_chunk)
+                corner_row = row
             if row + round_rows <= self.rows or row + lane_row < self.rows:
-                source = ptr(corner, row * matrix.stride)
+                source = ptr(corner, (row - corner_row) * matrix.stride)
                 for chunk in unroll(range(0, self.panels * across, across)):
                     exists = (row < rows_left) & self.has_chunk(chunk, lane_chunk)
                     target = self.at(row, chunk, lane_row, lane_chunk)

@@ -10,7 +10,7 @@ from ..language.threads import from_lane_xor, thread_index
 from ..language.types import Registers
 from ..ptx.ampere import store_global_chunk
 from .fragments import row_of
-from .problem import Matrix
+from .matrices import Matrix
 
 
 @device

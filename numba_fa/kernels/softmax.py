@@ -75,10 +75,13 @@ class OnlineSoftmax(NamedTuple):
 
     def guess_max(self, scores: Registers) -> None:
         """A first m for `try_weights` to bet on: the largest of each row's first 16 scores."""
+        if self.config.sinks or self.config.rescores:  # a sink is the guess, or there is no bet
+            return
         for r in range(2):
             left = max(scores[0, 0, r, 0], scores[0, 0, r, 1])
             right = max(scores[0, 1, r, 0], scores[0, 1, r, 1])
-            self.row_max[0, r] = max_across_lanes(max(left, right))
+            guess = max_in_lane(scores, 0, r) if self.config.hides_early_keys else max(left, right)
+            self.row_max[0, r] = max_across_lanes(guess)
 
     def try_weights(self, scores: Registers, weights: Registers) -> bool:
         """A short cut for 16 rows: `exponentiate` into a left operand, without finding rowmax(S).
@@ -86,10 +89,12 @@ class OnlineSoftmax(NamedTuple):
         It bets that m can stay, and the sum of the weights nearly always proves that. If the bet is
         lost it returns False, having changed only `weights`.
         """
+        if self.config.rescores:  # a bias that grows with the key would lose the bet every time
+            return False
         sums = registers((2, 2), ZERO)
         for n in unroll(range(scores.shape[1])):
             for r in range(2):
-                offset = -self.row_max[0, r] * self.scale
+                offset = ZERO if self._is_waiting(r) else -self.row_max[0, r] * self.scale
                 left = exp2(fma(scores[0, n, r, 0], self.scale, offset))
                 right = exp2(fma(scores[0, n, r, 1], self.scale, offset))
                 sums[r, 0] = sums[r, 0] + left if n else left
@@ -99,7 +104,10 @@ class OnlineSoftmax(NamedTuple):
         upper, lower = sums[0, 0] + sums[0, 1], sums[1, 0] + sums[1, 1]
         fuses = self._fuses(0, 0) & self._fuses(0, 1)
         proven = fuses & (upper < self.config.safe_sum) & (lower < self.config.safe_sum)
-        if any_lane(not proven) and (any_lane(not fuses) or self._any_outgrown(scores)):
+        valid = (self._fuses(0, 0) | self._is_waiting(0)) & (
+            self._fuses(0, 1) | self._is_waiting(1)
+        )
+        if any_lane(not proven) and (any_lane(not valid) or self._any_outgrown(scores)):
             return False
         self.row_sum[0, 0] += upper
         self.row_sum[0, 1] += lower
@@ -118,6 +126,8 @@ class OnlineSoftmax(NamedTuple):
 
     def log_sum_exp(self, m: int, r: int) -> Real:
         """m + log(l) of a row, after `normalise`."""
+        if self.config.scales_first:  # a bias of finfo.min would overflow in base 2
+            return self.row_max[m, r] + log2(self.row_sum[m, r]) * LN_2
         return (self.row_max[m, r] * self.scale + log2(self.row_sum[m, r])) * LN_2
 
     def _any_outgrown(self, scores: Registers) -> bool:
@@ -130,6 +140,10 @@ class OnlineSoftmax(NamedTuple):
     def _outgrown(self, row_max: Real, score: Real) -> bool:
         """Each row decides alone, so that its bits never depend on another query."""
         return (score - row_max) * self.scale > self.config.headroom
+
+    def _is_waiting(self, r: int) -> bool:
+        """Whether a row has seen no key yet. Its weights are right for as long as that lasts."""
+        return self.config.hides_early_keys & (self.row_max[0, r] == MINUS_INFINITY)
 
     def _fuses(self, m: int, r: int) -> bool:
         """Whether `exponentiate` may subtract this row's m in the instruction that scales."""

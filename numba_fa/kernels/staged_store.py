@@ -10,7 +10,7 @@ from ..language.threads import sync_warp, thread_index
 from ..language.types import Registers
 from ..ptx.ampere import load_shared_chunk, store_global_chunk
 from .fragments import column_of, row_of
-from .problem import Matrix
+from .matrices import Matrix
 from .shared_tiles import SharedTile
 
 
@@ -46,10 +46,12 @@ def _copy_rows(tile: SharedTile, tile_row: int, out: Matrix, out_row: int) -> No
     across = tile.panel_chunks
     lane_row, lane_chunk = thread_index() % 32 // across, thread_index() % across
     rows_left = int32(out.rows - out_row - lane_row)
-    corner = out.at(int32(out_row + lane_row), 8 * lane_chunk)
+    corner, corner_row = out.data, 0
     words = registers((4,), np.uint32(0))
     for row in unroll(range(0, tile.config.warp_rows, 32 // across)):
-        target = ptr(corner, row * out.stride)
+        if out.jumps(row, 32 // across):
+            corner, corner_row = out.at(int32(row + out_row + lane_row), 8 * lane_chunk), row
+        target = ptr(corner, (row - corner_row) * out.stride)
         for chunk in unroll(range(0, tile.panels * across, across)):
             if tile.has_chunk(chunk, lane_chunk):
                 load_shared_chunk(ptr(words), tile.at(row, chunk, tile_row + lane_row, lane_chunk))

@@ -29,6 +29,11 @@ def divide(numerator: int, denominator: int) -> tuple[int, int]:
     return divmod(numerator, denominator)
 
 
+def lowest_bit(bits: int) -> int:
+    """The place of the lowest bit that is set, in 32 bits that are not all 0."""
+    return (bits & -bits).bit_length() - 1
+
+
 def fma(a: Float, b: Float, c: Float) -> Float:
     """a * b + c. In float32 the product is not rounded."""
     total: Any = float(a) * float(b) + float(c)

@@ -51,7 +51,7 @@ Real = Annotated[Any, MachineType("real")]
 
 ElementPointer = Annotated[Pointer, MachineType("element", is_pointer=True)]
 """Points at values of the kernel's input type. 16-bit floats travel as uint16."""
-RealPointer = Annotated[Pointer, MachineType("real", is_pointer=True)]
+TotalPointer = Annotated[Pointer, MachineType("total", is_pointer=True)]
 BytePointer = Annotated[Pointer, MachineType(np.uint8, is_pointer=True)]
 Int32Pointer = Annotated[Pointer, MachineType(np.int32, is_pointer=True)]
 HalfPointer = Annotated[Pointer, MachineType(np.uint16, is_pointer=True)]

@@ -60,6 +60,15 @@ INSTRUCTION int tma_load(u16 *target, u64 map, int column, int token, int head, 
   return 0;
 }
 
+INSTRUCTION int tma_load_clipped(u16 *target, u64 map, int column, int skipped, int head, int batch,
+                                 int end, u64 *barrier) {
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
+               :: "r"(shared(target)), "l"(map), "r"(column), "r"(skipped), "r"(head), "r"(batch),
+                  "r"(end), "r"(shared(barrier)) : "memory");
+  return 0;
+}
+
 // ---- Registers ----
 
 // The count must be part of the instruction, hence a function for each.
@@ -70,6 +79,8 @@ INSTRUCTION int tma_load(u16 *target, u64 map, int column, int token, int head, 
   }
 DEFINE_SETMAXNREG("dec", 24)
 DEFINE_SETMAXNREG("dec", 32)
+DEFINE_SETMAXNREG("dec", 40)
 DEFINE_SETMAXNREG("inc", 112)
 DEFINE_SETMAXNREG("inc", 160)
+DEFINE_SETMAXNREG("inc", 232)
 DEFINE_SETMAXNREG("inc", 240)

@@ -8,7 +8,10 @@ import numpy as np
 
 from .._work import Launch, Runner, Work
 from ..config._gpu import Gpu
+from ..kernels.append import append_rows
 from ..kernels.copy import copy_rows
+from ..kernels.merge import merge_splits
+from ..kernels.summary import summarise
 from ..language.memory import Pointer
 from ..language.types import TENSOR_MAP, MachineType, map_fields
 from . import _settings
@@ -16,6 +19,8 @@ from ._memory import GlobalMemory
 from ._scheduler import run_grid
 
 SIMULATED_GPU = Gpu("the simulated H100", (9, 0), 227 * 1024, 132, 50 * 2**20)
+
+_HELPERS = copy_rows, append_rows, summarise, merge_splits
 
 
 def prepare(work: Work) -> Runner:
@@ -48,6 +53,6 @@ def _run_launch(launch: Launch, addresses: Sequence[int], buffers: list[GlobalMe
 
     body = partial(launch.kernel, config, map_fields(as_kernel_sees_it, launch.arguments))
     settings = _settings.current.get()
-    if launch.kernel is copy_rows:  # nobody who debugs attention means this one
+    if launch.kernel in _HELPERS:  # nobody who debugs attention means these
         settings = settings._replace(debugged=None)
     run_grid(body, launch.blocks, config.threads, config.shared_bytes, settings)

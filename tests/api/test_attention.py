@@ -8,8 +8,9 @@ import pytest
 import numba_fa
 from numba_fa import KernelConfig
 from numba_fa.api import _backends
+from numba_fa.api._checks import check_request
 from numba_fa.api._forward import plan_forward
-from numba_fa.api._request import Options, check_request
+from numba_fa.api._options import Options
 from numba_fa.arrays._operands import Operands
 from numba_fa.runtime._tools import why_no_gpu
 
@@ -43,8 +44,14 @@ def test_inputs_are_not_changed(kernel):
 
 def plan(q, k, v, kernel):
     options = Options(None, False, "bshd", True, KernelConfig(kernel))
-    request = check_request(Operands((q, k, v), None).descriptions, options)
+    request = check_request("qkv", Operands({"q": q, "k": k, "v": v}, None).descriptions, options)
     return plan_forward(request, GPUS["sm_90"])
+
+
+def kernel_chosen(q, k, v):
+    launches = plan(q, k, v, None).work.launches
+    (kernel,) = (x.config.kernel for x in launches if hasattr(x.config, "kernel"))
+    return kernel
 
 
 def copies_made(q, k, v, kernel):
@@ -70,18 +77,18 @@ def test_only_what_cannot_be_read_in_place_is_copied():
 
 
 def test_what_the_tma_cannot_read_goes_to_mma_without_a_copy():
-    x = np.zeros((2, 9, 4, 32), np.float16)
-    assert plan(x, x, x, None).config.kernel == "wgmma"
-    assert plan(x, x, x[..., :12], None).config.kernel == "wgmma"  # copied either way
+    x = np.zeros((2, 19, 4, 32), np.float16)
+    assert kernel_chosen(x, x, x) == "wgmma"
+    assert kernel_chosen(x, x, x[..., :12]) == "wgmma"  # copied either way
     for odd in x[:, ::-1], np.broadcast_to(x[:1], x.shape):
-        assert plan(x, odd, x, None).config.kernel == "mma"
+        assert kernel_chosen(x, odd, x) == "mma"
         assert (copies_made(x, odd, x, None), copies_made(x, odd, x, "wgmma")) == (0, 1)
 
 
 @pytest.fixture
 def cudasim(monkeypatch):
     monkeypatch.setenv("NUMBA_ENABLE_CUDASIM", "1")
-    _backends.warn_of_fallback_once.cache_clear()
+    monkeypatch.setattr(_backends, "_warned", [])
 
 
 def test_auto_warns_once_that_it_simulates(cudasim):

@@ -6,8 +6,10 @@ import pytest
 import numba_fa
 from numba_fa import KernelConfig, _timing
 from numba_fa.api import _autotune
-from numba_fa.api._request import Options, check_request
+from numba_fa.api._checks import check_request
+from numba_fa.api._options import Options
 from numba_fa.arrays._operands import Operands
+from numba_fa.config import Variant
 from numba_fa.config._defaults import specialise
 from numba_fa.runtime import _winners
 
@@ -33,7 +35,7 @@ def search(fixed, cost, gpu="sm_80", dtype="float16"):
         return min(candidates, key=cost)
 
     def complete(config):
-        return specialise(config, GPUS[gpu], dtype, 128, 128, False)
+        return specialise(config, GPUS[gpu], dtype, 128, 128, Variant())
 
     return _autotune.search(fixed, complete, fastest).as_kernel_config(), tried
 
@@ -69,8 +71,9 @@ def test_problems_are_classed_by_gpu_kind_and_rough_size():
     def classed(
         queries=1000, keys=1000, gpu="sm_80", causal=False, config=None, variant=(), **shape
     ):
-        arrays = Operands(random_qkv(queries, keys, **shape), None).descriptions
-        request = check_request(arrays, Options(None, causal, "bshd", False, config, *variant))
+        arrays = dict(zip("qkv", random_qkv(queries, keys, **shape), strict=True))
+        options = Options(None, causal, "bshd", False, config, *variant)
+        request = check_request("qkv", Operands(arrays, None).descriptions, options)
         return json.dumps(_autotune.problem_class(request, GPUS[gpu]))
 
     assert classed() == classed(1024, 600)

@@ -7,6 +7,7 @@ import pytest
 
 from numba_fa import KernelConfig
 from numba_fa.api._forward import KERNELS
+from numba_fa.config import Variant
 from numba_fa.config._defaults import specialise
 from numba_fa.runtime import _resources
 from numba_fa.runtime._cubins import get_compiled
@@ -26,8 +27,9 @@ def _needs_nvdisasm():
         pytest.skip("needs nvdisasm")
 
 
-def compile_for(config, gpu, *problem):
-    chosen = specialise(config, GPUS[gpu], *problem)
+def compile_for(config, gpu, dtype, dim, dim_v, causal, windowed=False, softcapped=False):
+    variant = Variant(causal=causal, windowed=windowed, softcapped=softcapped)
+    chosen = specialise(config, GPUS[gpu], dtype, dim, dim_v, variant)
     return chosen, get_compiled(KERNELS[chosen.kernel], chosen, GPUS[gpu].capability)
 
 

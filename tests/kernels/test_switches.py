@@ -6,6 +6,7 @@ from hypothesis import given, reject, seed, settings
 from hypothesis import strategies as st
 
 from numba_fa import LADDER, KernelConfig
+from numba_fa.config import Variant
 from numba_fa.config._defaults import specialise
 from numba_fa.config._kernel_config import FLAGS, LOAD_TILES
 
@@ -32,7 +33,7 @@ def test_any_valid_config(backend, dim, dim_v, causal):
     def check(fields, rng, dtype):
         try:
             config = KernelConfig(**fields)
-            specialise(config, GPUS["sm_86"], "float16", dim, dim_v, False)  # the least room
+            specialise(config, GPUS["sm_86"], "float16", dim, dim_v, Variant())  # the least room
         except ValueError:
             reject()
         blocks = 1 if backend == "simulator" else 4

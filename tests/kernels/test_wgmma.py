@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import numba_fa
 from numba_fa import KernelConfig
-from numba_fa.api import _attention
+from numba_fa.api import _call
 from numba_fa.kernels import wgmma_products
 from numba_fa.kernels.feed import Feed
 from numba_fa.language.threads import thread_index
@@ -23,9 +23,9 @@ def _two_multiprocessors(monkeypatch):
     monkeypatch.setattr(
         _backend, "SIMULATED_GPU", _backend.SIMULATED_GPU._replace(multiprocessors=2)
     )
-    _attention._plan.cache_clear()
+    _call._plan.cache_clear()
     yield
-    _attention._plan.cache_clear()
+    _call._plan.cache_clear()
 
 
 @pytest.mark.parametrize(

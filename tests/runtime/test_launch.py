@@ -9,7 +9,8 @@ from typing import NamedTuple
 import pytest
 
 from numba_fa._work import Launch, Work
-from numba_fa.api._request import Options, check_request
+from numba_fa.api._checks import check_request
+from numba_fa.api._options import Options
 from numba_fa.language.types import Float32, Float32Pointer, Int32, Int64
 from numba_fa.runtime._arguments import ArgumentPacker
 from numba_fa.runtime._cubins import get_cubin
@@ -76,7 +77,7 @@ def test_runs_in_the_context_of_the_arrays_gpu(monkeypatch, current):
 def test_arrays_on_two_gpus_are_refused():
     descriptions = [((4, 8), None, True, "float16", device, 0) for device in (1, 0, 1)]
     with pytest.raises(ValueError, match="q is on GPU 1, k is on GPU 0 and v is on GPU 1"):
-        check_request(descriptions, Options(None, False, "bshd", False, None))
+        check_request("qkv", descriptions, Options())
 
 
 def test_a_missing_compiler_names_the_install_command(monkeypatch):

@@ -17,6 +17,8 @@ from ..support import assert_accurate, assert_same_bits, random_qkv, small_confi
 
 SIMPLE, MMA, WGMMA = map(small_config, ("simple", "mma", "wgmma"))
 ORDERS = ["ascending", "descending", "lockstep", "random"]
+WAIT = "wait_for_products(scores, acc, p)"
+RELEASE = "feed.release_step(key == key_start, following >= key_end)"
 
 
 class Bug(NamedTuple):
@@ -74,8 +76,8 @@ BUGS = {
         WGMMA,
         (
             "forward_wgmma.py",
-            "wait_for_products(scores, acc, p)\n        feed.release_step(key, key_start, key_end)",
-            "feed.release_step(key, key_start, key_end)\n        wait_for_products(scores, acc, p)",
+            f"{WAIT}\n        {RELEASE}",
+            f"{RELEASE}\n        {WAIT}",
         ),
         r"(wgmma in flight|missing barrier): thread 256 writes.*in start_(scores|output)",
         "tma_load(",

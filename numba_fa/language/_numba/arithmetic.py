@@ -63,6 +63,15 @@ def _divide(typing_context: Any, numerator: Any, denominator: Any) -> Any:
     return types.UniTuple(types.int32, 2)(types.int32, types.int32), generate
 
 
+@compiles_to(arithmetic.lowest_bit)
+@intrinsic
+def _lowest_bit(typing_context: Any, bits: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], cgutils.true_bit)
+
+    return types.int32(types.int32), generate
+
+
 def _by_precision(kind: Any, operands: int, single: str, double: str) -> Any:
     """Type and generate a call of the NVVM function for the precision of `kind`."""
 

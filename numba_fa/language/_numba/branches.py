@@ -28,6 +28,9 @@ class _PruneBranches(Rewrite):
             if isinstance(branch, ir.Branch) and isinstance(
                 condition := self._type_of(branch.cond), Constant
             ):
+                # The test goes too: Numba has no truth value for some constants.
+                if test := block.find_variable_assignment(branch.cond.name):
+                    test.value = ir.Const(bool(condition.value), branch.loc)
                 block.body[-1] = ir.Jump(
                     branch.truebr if condition.value else branch.falsebr, branch.loc
                 )

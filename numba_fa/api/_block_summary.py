@@ -1,0 +1,97 @@
+"""`numba_fa.block_summary`."""
+
+import math
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from ..arrays._layout import Layout
+from ..arrays._library import Job
+from ..arrays._operands import Operands
+from ..config._gpu import Gpu
+from ..kernels.summary import CELL_TOKENS
+from ._backends import FALLBACK, check_fallback_elements, choose_backend, make_job, warn_of_fallback
+from ._buffers import Buffers, Plan
+from ._call import MaskMod, gather
+from ._checks import check_request
+from ._extra_checks import summary_key
+from ._options import Axes, Backend, Options, check_layout
+from ._structs import variant_of
+from ._summaries import summary_launches, summary_shape
+
+
+@dataclass(frozen=True, eq=False)
+class BlockSummary:
+    """A mask, and in which blocks of the scores it hides everything, or nothing.
+
+    `numba_fa.block_summary` makes one. Make another when an array that the mask reads changes.
+    """
+
+    mask: Any = field(repr=False)
+    mask_mod: MaskMod | None
+    _words: Any = field(repr=False)
+    _key: tuple[object, ...] = field(repr=False)
+
+
+def block_summary(
+    q: Any,
+    k: Any,
+    *,
+    mask: Any = None,
+    mask_mod: MaskMod | None = None,
+    layout: Axes = "bshd",
+    stream: Any = None,
+    backend: Backend = "auto",
+) -> BlockSummary:
+    """Find once which blocks a mask hides, for all the calls of `attention` that share it.
+
+    The arguments are those of `attention`. Of q and k, only the shapes and the device matter.
+    """
+    if mask is None and mask_mod is None:
+        raise ValueError("mask and mask_mod are both None; pass one of them, or both")
+    check_layout(layout)
+    arrays = {"q": q, "k": k}
+    options = gather(arrays, Options(layout=layout, mask_mod=mask_mod), None, mask)
+    operands = Operands(arrays, stream)
+    where = choose_backend(backend, operands.device, stream)
+    key, job = _plan(where, tuple(arrays), options, *operands.descriptions)
+    if where[0] == FALLBACK:
+        warn_of_fallback(depth=1)
+    return BlockSummary(mask, mask_mod, operands.run(job)[0], key)
+
+
+def use_summary(
+    summary: Any, arrays: dict[str, Any], options: Options, mask: Any
+) -> tuple[Options, Any]:
+    """The options and the mask of a call that is given `summary`, which joins `arrays`."""
+    if not isinstance(summary, BlockSummary):
+        raise TypeError(
+            f"block_summary is a {type(summary).__name__}; pass what numba_fa.block_summary returns"
+        )
+    for name, given in ("mask", mask), ("mask_mod", options.mask_mod):
+        if given is not None and given is not getattr(summary, name):
+            raise ValueError(
+                f"{name} is not the one that block_summary was made of; leave it out, since a "
+                "summary brings its own"
+            )
+    arrays["block_summary"] = summary._words
+    return options._replace(mask_mod=summary.mask_mod, summarised=summary._key), summary.mask
+
+
+@lru_cache(maxsize=256)
+def _plan(
+    where: tuple[str, int], names: tuple[str, ...], options: Options, *descriptions: Any
+) -> tuple[tuple[object, ...], Job]:
+    request = check_request(names, descriptions, options)
+    shape = summary_shape(request)
+    if where[0] == FALLBACK:
+        scores = math.prod(shape[:3]) * CELL_TOKENS * request.sizes.keys
+        check_fallback_elements(scores, "the mask has")
+
+    def plan(layouts: dict[str, Layout], gpu: Gpu) -> Plan:
+        moved, buffers = request._replace(layouts=layouts), Buffers(layouts)
+        return buffers.plan(summary_launches(moved, buffers, variant_of(moved), buffers["summary"]))
+
+    layouts = {name: request.layouts[name] for name in names}
+    layouts["summary"] = Layout.contiguous(shape, "int32", request.q.device)
+    return summary_key(request), make_job(layouts, names, (), plan, *where)

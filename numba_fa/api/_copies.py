@@ -1,0 +1,80 @@
+"""Launches that move rows: to and from a form that a kernel can use, and into a cache."""
+
+import math
+
+from .._work import Launch
+from ..arrays._layout import Layout
+from ..config import Specialisation
+from ..config._gpu import Gpu
+from ..kernels.append import Append, AppendConfig, append_rows
+from ..kernels.copy import Copy, CopyConfig, Strided, copy_rows
+from ._buffers import Buffer, Buffers, pieces
+from ._request import Request
+from ._structs import bshd_buffer, page_table
+
+_MAX_INT32 = 2**31 - 1
+
+
+def usable_in_place(layout: Layout, width: int, config: Specialisation) -> bool:
+    if layout.size == 0:
+        return True
+    alignment = layout.item_bytes if config.kernel == "simple" else 16
+    *row_strides, column_stride = layout.strides
+    return (
+        layout.shape[3] == width
+        and (width == 1 or column_stride == layout.item_bytes)
+        and math.gcd(layout.misalignment, *row_strides) % alignment == 0
+        and abs(row_strides[1]) // layout.item_bytes <= _MAX_INT32
+    )
+
+
+def stage(buffers: Buffers, layout: Layout, width: int) -> Buffer:
+    """Room for a copy of `layout` with rows of `width` values, head after head."""
+    batch, tokens, heads, _ = layout.shape
+    number, dense = buffers.scratch((batch, heads, tokens, width), layout.dtype)
+    batch_stride, head_stride, token_stride, column_stride = dense.strides
+    strides = batch_stride, token_stride, head_stride, column_stride
+    return Buffer(number, dense._replace(shape=(batch, tokens, heads, width), strides=strides))
+
+
+def copy_launch(source: Buffer, target: Buffer, gpu: Gpu) -> Launch:
+    unit = _common_alignment(source, target)
+    config = CopyConfig.for_bytes(source.layout.item_bytes, unit)
+    rows = source.layout.shape[:3]
+    arguments = Copy(_strided(source, unit), _strided(target, unit), *rows)
+    return Launch(copy_rows, config, arguments, _blocks(rows, config, gpu))
+
+
+def zero_launch(word: Buffer, gpu: Gpu) -> Launch:
+    """A copy from a row with no columns."""
+    source, target = (
+        Buffer(word.number, word.layout._replace(shape=(1, 1, 1, columns), strides=(0, 0, 0, 4)))
+        for columns in (0, 1)
+    )
+    return copy_launch(source, target, gpu)
+
+
+def append_launch(request: Request, buffers: Buffers, gpu: Gpu) -> Launch:
+    arrays = [bshd_buffer(request, buffers, name) for name in ("k", "v", "k_cache", "v_cache")]
+    unit = _common_alignment(*arrays)
+    plain = CopyConfig.for_bytes(request.q.item_bytes, unit)
+    config = AppendConfig(plain.element, plain.parts, paged=request.is_paged)
+    rows = arrays[0].layout.shape[:3]
+    strided = [_strided(x, unit) for x in arrays]
+    places = buffers["cache_seqlens"].integers(), page_table(request, buffers)
+    arguments = Append._make((*strided, *places, request.readable_keys, *rows))
+    return Launch(append_rows, config, arguments, _blocks(rows, config, gpu))
+
+
+def _common_alignment(*buffers: Buffer) -> int:
+    layouts = [buffer.layout for buffer in buffers]
+    return math.gcd(*(n for x in layouts for n in (x.item_bytes, x.misalignment, *x.strides)))
+
+
+def _strided(buffer: Buffer, unit: int) -> Strided:
+    strides = [stride // unit for stride in buffer.layout.strides]
+    return Strided._make((buffer.number, *strides, buffer.layout.shape[3]))
+
+
+def _blocks(rows: tuple[int, ...], config: CopyConfig, gpu: Gpu) -> int:
+    return min(pieces(math.prod(rows), config.threads // 32), 32 * gpu.multiprocessors)

@@ -1,0 +1,99 @@
+"""Checks lengths and page numbers. On a GPU that takes a wait, so it is done only when asked."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._work import Runner
+from ..arrays._layout import HOST, Layout
+from ._request import Request
+
+Integers = NDArray[np.int64]
+
+_CHECKED = {"key_range", "cu_seqlens_q", "cache_seqlens"}
+
+
+def with_checks(run: Runner, request: Request, always: bool) -> Runner:
+    if _CHECKED.isdisjoint(request.layouts):
+        return run
+    numbers = {name: number for number, name in enumerate(request.layouts)}
+
+    def check_and_run(addresses: Sequence[int], stream: int) -> None:
+        if always or os.environ.get("NUMBA_FA_CHECK", "") not in ("", "0"):
+            check(request, lambda x: _fetch(request.layouts[x], addresses[numbers[x]], stream))
+        run(addresses, stream)
+
+    return check_and_run
+
+
+def check(request: Request, read: Callable[[str], Integers]) -> None:
+    sizes = request.sizes
+    if "key_range" in request.layouts:
+        first, end = (ranges := read("key_range")).T
+        is_bad = (first < 0) | (first > end) | (end > sizes.keys)
+        _refuse("key_range", ranges, is_bad, f"use 0 <= first <= end <= {sizes.keys}")
+    if request.is_varlen:
+        _check_starts("q", read("cu_seqlens_q"), request.q.shape[0], sizes.tokens)
+        _check_starts("k", read("cu_seqlens_k"), request.k.shape[0], sizes.keys)
+    if request.is_cached:
+        before, new = read("cache_seqlens"), request.appended
+        advice = f"it must be 0 or more, and with {new} new tokens fit the cache's {sizes.keys}"
+        _refuse("cache_seqlens", before, (before < 0) | (before > sizes.keys - new), advice)
+        if request.is_paged:
+            _check_pages(request, read("block_table"), before)
+
+
+def _check_starts(name: str, starts: Integers, total: int, longest: int) -> None:
+    label, lengths = f"cu_seqlens_{name}", np.diff(starts, prepend=0)
+    _refuse(label, starts, starts[:1] != 0, "the first sequence must start at 0")
+    _refuse(label, starts, (starts < 0) | (starts > total), f"{name} has {total} tokens")
+    _refuse(label, starts, lengths < 0, "it must not be less than the one before")
+    advice = f"that ends a sequence longer than max_seqlen_{name}, which is {longest}"
+    _refuse(label, starts, lengths > longest, advice)
+
+
+def _check_pages(request: Request, table: Integers, before: Integers) -> None:
+    pages, page_size, _, _ = request.bshd("k_cache").shape
+    (left, right), tokens = request.window, request.sizes.tokens
+    starts = page_size * np.arange(table.shape[1])
+
+    def pages_of(first: Any, end: Any) -> Any:
+        return (
+            (starts + page_size > first[:, None]) & (starts < end[:, None]) & (first < end)[:, None]
+        )
+
+    keys = before + request.appended
+    diagonal = 0 * keys if request.top_left else keys - tokens
+    first = 0 * keys if left is None else diagonal - min(left, 2**40)
+    end = keys if right is None else np.minimum(keys, diagonal + tokens + min(right, 2**40))
+    is_used = (pages_of(first, end) & (tokens > 0)) | pages_of(before, keys)
+    is_bad = is_used & ((table < 0) | (table >= pages))
+    _refuse("block_table", table, is_bad, f"that page is in use, and the cache has {pages} pages")
+
+    batch, new = np.indices((len(before), request.appended))
+    place, slot = np.divmod(before[batch] + new, page_size)
+    written, counts = np.unique(table[batch, place] * page_size + slot, return_counts=True)
+    if (counts > 1).any():
+        raise ValueError(
+            f"block_table sends two new tokens to one slot of page "
+            f"{written[counts > 1][0] // page_size}; give each sequence its own page to append to"
+        )
+
+
+def _refuse(name: str, values: Integers, is_bad: Any, advice: str) -> None:
+    for index in np.argwhere(is_bad)[:1]:
+        raise ValueError(f"{name}{index.tolist()} is {values[tuple(index)].tolist()}; {advice}")
+
+
+def _fetch(layout: Layout, address: int, stream: int) -> Integers:
+    if layout.device != HOST:
+        from ..runtime import _driver
+
+        copy = np.empty(len(layout.span), np.uint8)
+        with _driver.on_device(layout.device):
+            _driver.download(copy.ctypes.data, address + layout.span.start, len(copy), stream)
+        address = copy.ctypes.data - layout.span.start
+    return layout.view(address).view(layout.dtype).astype(np.int64)

@@ -1,0 +1,73 @@
+"""Checks the shapes of the arrays that come besides Q, K and V."""
+
+from ..config._specialisation import PAGE_ROWS
+from ._options import MAX_TOKENS
+from ._request import Request
+
+
+def check_paging(request: Request) -> None:
+    """Of those from which a request's `sizes` follow."""
+    if request.is_varlen:
+        q, k = (request.layouts[f"cu_seqlens_{name}"].shape for name in "qk")
+        if q != k or len(q) != 1 or not 1 <= q[0] <= MAX_TOKENS:
+            raise ValueError(f"cu_seqlens_q is {q} and cu_seqlens_k is {k}; both need (batch + 1,)")
+    if not request.is_paged:
+        return
+    table, batch = request.layouts["block_table"].shape, request.q.shape[0]
+    if len(table) != 2 or table[0] != batch:
+        raise ValueError(f"block_table is {table}; use ({batch}, pages_per_sequence), as q's batch")
+    pages, page_size, _, _ = request.bshd("k_cache").shape
+    if page_size == 0 or page_size % PAGE_ROWS or pages > MAX_TOKENS:
+        raise ValueError(
+            f"k_cache is {request.k.shape}: {pages} pages of {page_size} tokens; with a "
+            f"block_table, use at most {MAX_TOKENS:,} pages of a multiple of {PAGE_ROWS}"
+        )
+    if "key_range" in request.layouts:
+        raise ValueError("key_range was given, but a paged cache has no padding; leave it out")
+
+
+def check_extras(request: Request) -> None:
+    batch, heads, _, tokens, keys = request.sizes
+    exact: dict[str, dict[str, tuple[int, ...]]] = {
+        "key_range": {"(batch, 2)": (batch, 2)},
+        "cache_seqlens": {"(batch,)": (batch,)},
+        "alibi_slopes": {"(heads,)": (heads,), "(batch, heads)": (batch, heads)},
+        "sinks": {"(heads,)": (heads,)},
+    }
+    for name, shapes in exact.items():
+        if name in request.layouts and request.layouts[name].shape not in shapes.values():
+            wanted = " or ".join(f"{axes} = {shape}" for axes, shape in shapes.items())
+            raise ValueError(f"{name} is {request.layouts[name].shape}; use {wanted}")
+
+    options = request.options
+    per_score = [name for name in ("mask", "bias") if name in request.layouts]
+    needs_sizes = [*per_score, *["mask_mod"] * (options.mask_mod is not None)]
+    if request.is_varlen and needs_sizes and None in (options.max_seqlen_q, options.max_seqlen_k):
+        raise ValueError(
+            f"{needs_sizes[0]} covers the longest sequence's scores; "
+            "pass max_seqlen_q and max_seqlen_k with it"
+        )
+    scores = batch, heads, tokens, keys
+    for name in per_score:
+        shape = request.layouts[name].shape
+        pairs = zip(reversed(shape), reversed(scores), strict=False)
+        if len(shape) > 4 or any(size not in (1, full) for size, full in pairs):
+            raise ValueError(
+                f"{name} is {shape}; use a shape that broadcasts to "
+                f"(batch, heads, seq_q, seq_k) = {scores}"
+            )
+
+    if options.summarised and options.summarised != (now := summary_key(request)):
+        reason = (
+            f"(batch, heads, seq_q, seq_k) = {options.summarised[0]}, and this call has {scores}"
+            if options.summarised[0] != now[0]
+            else "another precision of q, or other values in mask_mod"
+        )
+        raise ValueError(f"block_summary was made for {reason}; make a new one")
+
+
+def summary_key(request: Request) -> tuple[object, ...]:
+    """All that a block summary depends on, but for the contents of arrays."""
+    batch, heads, _, tokens, keys = request.sizes
+    mask_mod = request.options.mask_mod
+    return (batch, heads, tokens, keys), mask_mod, mask_mod and request.q.dtype == "float64"

@@ -1,0 +1,37 @@
+"""`attention`'s keywords for masks and scores, for the functions that only pass them on."""
+
+from typing import Any, TypedDict
+
+from ._block_summary import BlockSummary, use_summary
+from ._call import OPTIONAL_ARRAYS, MaskMod, ScoreMod, gather
+from ._options import Axes, Causal, Options, Window
+
+
+class Features(TypedDict, total=False):
+    scale: float | None
+    causal: Causal
+    window: Window | None
+    key_range: Any
+    mask: Any
+    bias: Any
+    softcap: float | None
+    alibi_slopes: Any
+    sinks: Any
+    score_mod: ScoreMod | None
+    mask_mod: MaskMod | None
+    block_summary: BlockSummary | None
+    layout: Axes
+
+
+def gather_features(
+    arrays: dict[str, Any], options: Options, features: Features, out: Any = None
+) -> Options:
+    """As `gather` does."""
+    if unknown := [name for name in features if name not in Features.__annotations__]:
+        known = ", ".join(Features.__annotations__)
+        raise TypeError(f"there is no keyword {unknown[0]!r}; those of attention are {known}")
+    rest: dict[str, Any] = dict(features)
+    options = options._replace(**{name: rest.pop(name) for name in Options._fields if name in rest})
+    if (summary := rest.pop("block_summary", None)) is not None:
+        options, rest["mask"] = use_summary(summary, arrays, options, rest.get("mask"))
+    return gather(arrays, options, *map((rest | {"out": out}).get, OPTIONAL_ARRAYS))

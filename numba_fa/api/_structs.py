@@ -1,0 +1,110 @@
+"""A request's features, as a kernel knows them at compile time and gets them at run time."""
+
+from typing import Any
+
+from ..config import Precision, Specialisation, Variant
+from ..kernels.captures import MaskCaptures, ScoreCaptures
+from ..kernels.scale import split_scale
+from ..kernels.scoring import Scoring
+from ..kernels.sequences import CacheLengths, Packing, Sequences
+from ..kernels.summary import Pattern
+from ..kernels.tables import PageTable
+from ..language.types import ABSENT
+from ..language.user_functions import CapturedArray, captured_array
+from ._buffers import Buffer, Buffers
+from ._request import Request
+
+
+def variant_of(request: Request) -> Variant:
+    layouts, (left, right) = request.layouts, request.window
+
+    def precision(name: str) -> Precision | None:
+        return Precision(layouts[name].dtype) if name in layouts else None
+
+    return Variant(
+        causal=right is not None,
+        windowed=left is not None,
+        has_key_range="key_range" in layouts,
+        has_mask="mask" in layouts,
+        mask_mod=_user_function(request, "mask_mod"),
+        softcapped=request.options.softcap is not None,
+        alibi_slopes=precision("alibi_slopes"),
+        bias=precision("bias"),
+        score_mod=_user_function(request, "score_mod"),
+        sinks=precision("sinks"),
+        varlen=request.is_varlen,
+        cached=request.is_cached,
+        paged=request.is_paged,
+    )
+
+
+def bshd_buffer(request: Request, buffers: Buffers, name: str) -> Buffer:
+    return Buffer(buffers[name].number, request.bshd(name))
+
+
+def sequences(request: Request, buffers: Buffers, config: Variant) -> Sequences:
+    sizes, keys = request.sizes, request.readable_keys
+    key_range = buffers["key_range"].integers() if config.has_key_range else ABSENT
+    cache = ABSENT
+    if config.cached:
+        cache = CacheLengths(buffers["cache_seqlens"].integers(), request.appended)
+    q_packing, k_packing = (
+        Packing(buffers[f"cu_seqlens_{x}"].integers(), sizes.batch, request.layouts[x].shape[0])
+        if config.varlen
+        else ABSENT
+        for x in "qk"
+    )
+    diagonal = 0 if request.top_left else keys - sizes.tokens
+    return Sequences(
+        sizes.tokens, keys, diagonal, request.top_left, key_range, cache, q_packing, k_packing
+    )
+
+
+def page_table(request: Request, buffers: Buffers) -> PageTable:
+    if not request.is_paged:
+        return ABSENT
+    table = buffers["block_table"]
+    pages, page_size, _, _ = request.bshd("k_cache").shape
+    return PageTable(table.integers(), table.layout.shape[1], pages, page_size)
+
+
+def scoring(request: Request, buffers: Buffers, config: Specialisation) -> Scoring:
+    captured = _captured(request, buffers, "score_mod")
+    return Scoring(
+        split_scale(config, request.options.scale, request.options.softcap),
+        slopes=buffers["alibi_slopes"].table(trailing_axes=2) if config.alibi_slopes else ABSENT,
+        bias=buffers["bias"].table() if config.bias else ABSENT,
+        captured=ScoreCaptures(captured) if config.score_mod else ABSENT,
+        sinks=buffers["sinks"].table(trailing_axes=2) if config.sinks else ABSENT,
+    )
+
+
+def pattern(request: Request, buffers: Buffers, config: Variant) -> Pattern:
+    return Pattern(
+        buffers["mask"].table() if config.has_mask else ABSENT,
+        MaskCaptures(_captured(request, buffers, "mask_mod")) if config.mask_mod else ABSENT,
+    )
+
+
+def _captured_names(request: Request, function: str) -> list[str]:
+    return [name for name in request.layouts if name.startswith(function)]
+
+
+def _captured(request: Request, buffers: Buffers, function: str) -> tuple[CapturedArray, ...]:
+    arrays = []
+    for name in _captured_names(request, function):
+        number, layout = buffers[name]
+        if not layout.size:  # an index is clamped to the first element, which must be readable
+            number = buffers.scratch((1,), "int64").number
+        arrays.append(captured_array(number, layout.shape, layout.strides))
+    return tuple(arrays)
+
+
+def _user_function(request: Request, name: str) -> Any:
+    snapshot = getattr(request.options, name)
+    if snapshot is None:
+        return None
+    arrays = [request.layouts[array] for array in _captured_names(request, name)]
+    real = Precision(request.q.dtype).real
+    kinds = tuple((x.dtype, len(x.shape)) for x in arrays)
+    return snapshot.specialise(kinds, real, bool if name == "mask_mod" else real)

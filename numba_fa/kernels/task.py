@@ -1,0 +1,55 @@
+"""A thread block's piece of the work."""
+
+from typing import NamedTuple
+
+from ..config import Specialisation
+from ..language.arithmetic import divide, int32
+from ..language.declarations import struct
+
+
+class Sequence(NamedTuple):
+    """Where a sequence lies. The positions of its tokens count from its own start."""
+
+    q_start: int  # among the tokens of Q and O, which is 0 unless they hold many sequences
+    k_start: int  # likewise in K and V
+    tokens: int  # of Q
+    first_key: int  # the task reads no key before this,
+    end_key: int  # and none from this on
+    diagonal: int  # of the first token
+
+
+@struct
+class Task(NamedTuple):
+    """`block_q` queries of one sequence that use one head of K and V.
+
+    A *query* is a row of a tile. It is a token of `head`, or with `packs_heads` a token of one of
+    `group` heads from `head` on: all heads of token 0 come first, then those of token 1. So a few
+    tokens fill a tile, and the group reads its keys once.
+    """
+
+    batch: int
+    head: int
+    kv_head: int
+    first_query: int
+    group: int
+    split: int
+    sequence: Sequence
+
+    def queries(self) -> int:
+        """Of the whole sequence."""
+        return int32(self.sequence.tokens * self.group)
+
+    def token(self, config: Specialisation, query: int) -> int:
+        return divide(query, self.group)[0] if config.packs_heads else query
+
+    def head_and_token(self, config: Specialisation, query: int) -> tuple[int, int]:
+        """For looking things up. The last query stands in for the rows past it."""
+        query = min(int32(query), int32(max(self.queries() - 1, 0)))
+        if config.packs_heads:
+            token, member = divide(query, self.group)
+            return int32(self.head + member), token
+        return int32(self.head), query
+
+    def existing_key(self, key: int) -> int:
+        """Likewise for a key."""
+        return min(int32(key), int32(self.sequence.end_key - 1))
