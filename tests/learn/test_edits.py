@@ -45,7 +45,7 @@ def test_an_edit_never_reaches_the_cubin_cache(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("edit", "error", "message"),
     [
-        (("../reference.py", "a", "b"), ValueError, "use one of append.py"),
+        (("../__main__.py", "a", "b"), ValueError, "use one of append.py"),
         (("softmax.py", "no such text", ""), ValueError, "occurs 0 times"),
         (("forward_simple.py", "sync_block()", ""), ValueError, "occurs 4 times"),
         (("softmax.py", "np.float32(256)", "1"), ValueError, "not within the body"),

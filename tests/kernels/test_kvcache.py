@@ -1,0 +1,170 @@
+"""Contiguous and paged caches, appending, and keys split across blocks."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from ..support import (
+    assert_accurate,
+    assert_same_bits,
+    attend_with_kvcache,
+    check_attention,
+    check_kvcache,
+    int32,
+    paged,
+    random_cache,
+    random_qkv,
+    small_config,
+)
+
+both_caches = pytest.mark.parametrize("page_size", [None, 16], ids=["contiguous", "paged"])
+
+
+def causal(kernel, num_splits=1):
+    """The options of most tests here, so that they share their compiled kernels."""
+    return {"causal": True, "num_splits": num_splits, "config": small_config(kernel)}
+
+
+@both_caches
+def test_nan_in_unused_slots_gives_the_same_as_zeros(backend, kernel, page_size):
+    call = random_cache(1, [32, 64, 96, 48], 128, page_size=page_size)
+    out, _ = check_kvcache(backend, **call, **causal(kernel))
+    zeroed = {name: np.nan_to_num(call[name]) for name in ("k_cache", "v_cache")}
+    assert_same_bits(out, attend_with_kvcache(backend, **call | zeroed, **causal(kernel)))
+
+
+@both_caches
+@pytest.mark.parametrize(("queries", "new"), [(1, 1), (20, 20), (2, 20)])
+def test_appending(backend, kernel, page_size, queries, new):
+    lengths = [0, 15, 48 - new]
+    call = random_cache(queries, lengths, 48, new=new, page_size=page_size)
+    check_kvcache(backend, **call, **causal(kernel))
+    assert call["cache_seqlens"].tolist() == lengths
+
+
+def test_decoding_token_by_token_equals_one_causal_call(backend, kernel):
+    q, k, v = random_qkv(4, 4, heads=2, kv_heads=1, dim=8, seed=5)
+    call = random_cache(1, [14], 32, heads=2, kv_heads=1)
+    prompt = [call[name][:, :14].copy() for name in ("k_cache", "v_cache")]
+    call, outs = paged(call, 16), []
+    for i in range(4):
+        call |= {"q": q[:, [i]], "k": k[:, [i]], "v": v[:, [i]], "cache_seqlens": int32([14 + i])}
+        outs.append(attend_with_kvcache(backend, **call, **causal(kernel)))
+    k, v = (np.concatenate(parts, axis=1) for parts in zip(prompt, (k, v), strict=True))
+    assert_accurate(np.concatenate(outs, axis=1), q, k, v, causal=True)
+
+
+@pytest.mark.parametrize(("group", "queries"), [(3, 1), (7, 5), (3, 16)])
+def test_groups_of_heads_that_do_not_fill_a_tile(backend, kernel, group, queries):
+    call = random_cache(queries, [19], 32, heads=2 * group, kv_heads=2)
+    check_kvcache(backend, **call, **causal(kernel))
+
+
+def test_a_group_of_heads_larger_than_a_tile(backend):
+    call = random_cache(1, [19], 32, heads=71, kv_heads=1)
+    check_kvcache(backend, **call, **causal("mma"))
+
+
+def test_k_and_v_interleaved_in_one_buffer(backend, kernel):
+    call = random_cache(1, [20, 5], 32, new=1, page_size=16, heads=2)
+    fused = np.stack([call["k_cache"], call["v_cache"]], axis=2)
+    call |= {"k_cache": fused[:, :, 0], "v_cache": fused[:, :, 1]}
+    call["block_table"] = np.asfortranarray(call["block_table"])
+    call["cache_seqlens"] = call["cache_seqlens"].repeat(2)[::2]
+    check_kvcache(backend, **call, **causal(kernel))
+
+
+@both_caches
+def test_caches_that_cannot_be_read_in_place_are_still_appended_to(backend, page_size):
+    call = random_cache(1, [20, 5], 32, new=1, page_size=page_size, dim=5, dim_v=3)
+    check_kvcache(backend, **call, **causal("mma"))
+
+
+@pytest.mark.parametrize("page_size", [16, 32, 48, 64, 256])
+def test_pages_smaller_and_larger_than_a_block(backend, kernel, page_size):
+    lengths = [page_size + 3] if backend == "simulator" else [3 * page_size, page_size + 3, 1]
+    call = random_cache(2, lengths, 3 * page_size, page_size=page_size)
+    config = replace(small_config(kernel), block_k=64)
+    check_kvcache(backend, **call, window=(70, 0), num_splits=1, config=config)
+
+
+@pytest.mark.parametrize("unused", [-1, 2**31 - 1])
+def test_table_entries_that_no_query_sees(backend, kernel, unused):
+    call = random_cache(2, [0, 17, 110], 128, page_size=16)
+    table = call["block_table"]
+    table[0] = table[1, 2:] = table[2, 7:] = unused
+    table[2, :2] = unused  # freed, because the window has passed them
+    config = replace(small_config(kernel), block_k=64)
+    check_kvcache(backend, **call, window=(70, 0), num_splits=1, config=config)
+
+
+def test_shared_pages(backend, kernel):
+    call = random_cache(1, [40, 32, 35], 48, new=1, page_size=16)
+    call["block_table"][1:, :2] = call["block_table"][0, :2]
+    call["block_table"][2, 1] = call["block_table"][2, 0]
+    check_kvcache(backend, **call, **causal(kernel))
+
+
+@pytest.mark.parametrize("lengths", [[], [0, 0]], ids=["no sequences", "no keys"])
+def test_an_empty_cache(backend, kernel, lengths):
+    call = random_cache(1, lengths or [0], 16)
+    call = {name: x[: len(lengths)] for name, x in call.items()}
+    out, lse = attend_with_kvcache(backend, **call, **causal(kernel, 2), return_lse=True)
+    assert out.shape == call["q"].shape
+    assert not out.any()
+    assert (lse == -np.inf).all()
+
+
+def test_appending_with_no_queries(backend):
+    check_kvcache(backend, **random_cache(0, [3, 15], 32, new=2), **causal("mma"))
+
+
+@pytest.mark.parametrize("num_splits", [None, 2, 3, 7])
+def test_any_number_of_splits(backend, kernel, num_splits):
+    check_kvcache(backend, **random_cache(2, [1, 50], 64), **causal(kernel, num_splits))
+
+
+def test_far_more_splits_than_blocks(backend):
+    num_splits = 40 if backend == "simulator" else 1024
+    check_kvcache(backend, **random_cache(1, [40], 64), **causal("mma", num_splits))
+
+
+@pytest.mark.parametrize("scale", [3e4, -3e4, 1e25])
+def test_huge_equal_scores_across_splits(backend, kernel, scale):
+    """Such an lse has no bits left for the number of keys in its split, and the splits differ."""
+    call = random_cache(1, [37], 64)
+    call["q"][:] = call["k_cache"][:, :37] = 100
+    call["v_cache"][:, 32:37] = 8
+    out = attend_with_kvcache(backend, **call, scale=scale, **causal(kernel, 4))
+    mean = call["v_cache"][0, :37].astype(float).mean(axis=0)
+    np.testing.assert_allclose(out[0, 0], mean, atol=2e-3)
+
+
+def test_one_split_that_outweighs_the_others(backend, kernel):
+    call = random_cache(1, [64], 64)
+    call["q"][:], call["k_cache"][:, 20] = 200, 200
+    out = attend_with_kvcache(backend, **call, **causal(kernel, 4))
+    assert_same_bits(out[0, 0], call["v_cache"][0, 20])
+
+
+def test_a_nan_key_survives_the_joining_of_splits(backend, kernel):
+    call = random_cache(1, [40, 40], 64)
+    call["k_cache"][0, 20] = np.nan
+    out, lse = attend_with_kvcache(backend, **call, **causal(kernel, 3), return_lse=True)
+    assert np.isnan(out[0]).all()
+    assert np.isnan(lse).ravel().tolist() == [True, False]
+    assert np.isfinite(out[1]).all()
+
+
+def test_a_sink_counts_once_however_many_splits(backend):
+    call = random_cache(1, [0, 50], 64, heads=2, kv_heads=1)
+    sinks = np.float32([3, 200])
+    _, lse = check_kvcache(backend, **call, sinks=sinks, **causal("mma", 3))
+    np.testing.assert_allclose(lse[0, :, 0], sinks, rtol=1e-6)
+
+
+def test_plain_attention_with_few_queries_and_many_keys(backend):
+    keys = 1100 if backend == "simulator" else 40_000
+    q, k, v = random_qkv(2, keys, heads=3, kv_heads=1, dim=8)
+    check_attention(backend, q, k, v, causal=True)

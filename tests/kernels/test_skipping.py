@@ -1,0 +1,111 @@
+"""Hidden blocks cost nothing, masks are read in place, and block summaries can be used again."""
+
+import numpy as np
+import pytest
+
+import numba_fa
+from numba_fa import learn
+
+from ..support import (
+    assert_accurate,
+    attend,
+    attend_with_kvcache,
+    int32,
+    random_cache,
+    random_floats,
+    random_mask,
+    random_qkv,
+    small_config,
+    to_backend,
+    to_host,
+)
+
+
+def counted(*arrays, **options):
+    with learn.simulation() as counts:
+        attend("simulator", *arrays, **options)
+    return counts
+
+
+def products(counts):
+    """Without tensor cores, each product reads its factors from shared memory."""
+    return counts.tensor_instructions or counts.shared_passes
+
+
+def one_block(batch, head, q_index, k_index):
+    return 96 <= k_index < 128
+
+
+ONE_BLOCK = np.arange(192) // 32 == 3
+HIDERS = {"mask": ONE_BLOCK, "mask_mod": one_block}
+
+
+def test_blocks_outside_the_key_range_are_neither_loaded_nor_multiplied(kernel):
+    def count(keys, first):
+        options = {"key_range": int32([[first, first + 32]]), "config": small_config(kernel)}
+        counts = counted(*random_qkv(20, keys, dim=8), **options)
+        return counts.bytes_read, products(counts)
+
+    assert count(100_000, 64_000) == count(32, 0)
+
+
+def test_a_caches_capacity_costs_nothing(kernel):
+    def count(capacity):
+        call = random_cache(1, [20], capacity)
+        with learn.simulation() as counts:
+            attend_with_kvcache("simulator", **call, num_splits=1, config=small_config(kernel))
+        return counts.bytes_read, products(counts)
+
+    assert count(100_000) == count(32)
+
+
+@pytest.mark.parametrize("name", HIDERS)
+def test_hidden_blocks_are_not_multiplied(kernel, name):
+    q, k, v = random_qkv(20, 192, dim=8)
+    summary = numba_fa.block_summary(q, k, backend="simulator", **{name: HIDERS[name]})
+    sparse = counted(q, k, v, block_summary=summary, config=small_config(kernel))
+    half_the_keys = counted(q, k[:, :96], v[:, :96], config=small_config(kernel))
+    assert 0 < products(sparse) < products(half_the_keys) * 2 / 3
+
+
+@pytest.mark.parametrize("name", HIDERS)
+def test_hidden_blocks_are_skipped_without_a_summary_too(backend, kernel, name):
+    """A weight of 0 would not stop these NaNs."""
+    q, k, v = random_qkv(20, 192, dim=8)
+    v[:, ~ONE_BLOCK] = np.nan
+    out = attend(backend, q, k, v, config=small_config(kernel), **{name: HIDERS[name]})
+    assert_accurate(out, q, k[:, ONE_BLOCK], v[:, ONE_BLOCK])
+
+
+@pytest.mark.parametrize("name", HIDERS)
+def test_one_summary_serves_every_layer_kernel_and_layout(backend, kernel, name):
+    hider = {name: to_backend(backend, HIDERS[name])}
+    q, k, _ = (x.swapaxes(1, 2) for x in random_qkv(20, 192, heads=2, dim=8))
+    where = {"layout": "bhsd", "backend": backend}
+    summary = numba_fa.block_summary(*to_backend(backend, (q, k)), **where, **hider)
+    for seed, again in enumerate([{}, hider]):
+        q, k, v = random_qkv(20, 192, heads=2, dim=8, seed=seed)
+        options = {"block_summary": summary, "config": small_config(kernel), "backend": backend}
+        out = numba_fa.attention(*to_backend(backend, (q, k, v)), **options, **again)
+        assert_accurate(to_host(out), q, k, v, mask=ONE_BLOCK)
+
+
+@pytest.mark.parametrize("name", ["mask", "bias"])
+def test_masks_and_biases_are_not_copied(name):
+    q, k, v = random_qkv(64, 64, dim=8)
+    x = (random_mask if name == "mask" else random_floats)(64, 128)[:, ::2].T
+    plain = counted(q, k, v, config=small_config("mma"))
+    extra = counted(q, k, v, config=small_config("mma"), **{name: x}).bytes_written
+    assert extra - plain.bytes_written < x.size / 16
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["mask", "bias"])
+def test_nothing_as_large_as_the_scores_is_allocated(cupy, name):
+    q, k, v = map(cupy.asarray, random_qkv(2048, 2048, heads=4, dim=8))
+    x = (random_mask if name == "mask" else random_floats)(2048, 2048).T
+    options = {name: to_backend("cuda", x), "out": cupy.empty_like(q)}
+    pool = cupy.cuda.MemoryPool()
+    with cupy.cuda.using_allocator(pool.malloc):
+        numba_fa.attention(q, k, v, config=small_config("mma"), **options)
+    assert pool.total_bytes() < x.size / 16

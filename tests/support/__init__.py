@@ -1,0 +1,67 @@
+"""Inputs, a way to run them on either back end, and the accuracy rule."""
+
+from .accuracy import (
+    assert_accurate,
+    assert_accurate_varlen,
+    assert_accurate_with_kvcache,
+    assert_same_bits,
+    check_attention,
+    check_kvcache,
+    check_varlen,
+)
+from .inputs import (
+    bfloat16,
+    guarded,
+    int32,
+    paged,
+    random_cache,
+    random_floats,
+    random_mask,
+    random_qkv,
+    random_varlen,
+    small_config,
+)
+from .running import (
+    Capturing,
+    OnGpu,
+    attend,
+    attend_varlen,
+    attend_with_kvcache,
+    merge,
+    run_kernel,
+    skip_unless_gpu_runs,
+    to_backend,
+    to_host,
+)
+from .textbook import textbook
+
+__all__ = [
+    "Capturing",
+    "OnGpu",
+    "assert_accurate",
+    "assert_accurate_varlen",
+    "assert_accurate_with_kvcache",
+    "assert_same_bits",
+    "attend",
+    "attend_varlen",
+    "attend_with_kvcache",
+    "bfloat16",
+    "check_attention",
+    "check_kvcache",
+    "check_varlen",
+    "guarded",
+    "int32",
+    "merge",
+    "paged",
+    "random_cache",
+    "random_floats",
+    "random_mask",
+    "random_qkv",
+    "random_varlen",
+    "run_kernel",
+    "skip_unless_gpu_runs",
+    "small_config",
+    "textbook",
+    "to_backend",
+    "to_host",
+]
