@@ -1,17 +1,25 @@
-"""Check numba_fa, time it beside FlashAttention-2 and cuDNN, and write the results to a folder."""
+"""Check numba_fa, time it beside its peers, and write the results to a folder."""
 
 import argparse
 import json
 import time
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import numba_fa
-from numba_fa._timing import seconds_per_call
 
-from . import report
 from .cases import SUITES
+
+# Each suite's module, and the options that it takes. A module has measure(options),
+# table(results) and, if it gives cells, plot(results, path).
+_SUITES = {
+    **dict.fromkeys(SUITES, ("dense", ("dtype", "kernels", "peers"))),
+    "decode": ("decode", ("dtype",)),
+    "variants": ("variants", ("dtype",)),
+    "varlen": ("varlen", ("dtype",)),
+    "host": ("host", ("kernels",)),
+}
 
 
 def main() -> None:
@@ -22,24 +30,29 @@ def main() -> None:
 
     if not torch.cuda.is_available():
         raise SystemExit("The benchmark needs a GPU, and PyTorch finds none.")
-    from . import host
+    module, taken = _SUITES[options.suite]
+    suite = import_module(f".{module}", __package__)
 
     hopper = torch.cuda.get_device_capability() == (9, 0)
-    options.kernels = options.kernels or (["wgmma", "mma"] if hopper else ["mma"])
+    kernels = ["wgmma", "mma"] if hopper else ["mma"]
+    defaults = {"dtype": "bfloat16", "kernels": kernels, "peers": ["FA2", "cuDNN"]}
+    for name in taken:
+        setattr(options, name, getattr(options, name) or defaults[name])
     options.output.mkdir(parents=True)
     cudnn = torch.backends.cudnn.version()
     results = {
         "gpu": torch.cuda.get_device_name(),
         "versions": f"numba_fa {numba_fa.__version__}, PyTorch {torch.__version__}, cuDNN {cudnn}",
         **{name: getattr(options, name) for name in ("suite", "dtype", "kernels", "peers")},
-        "host": {name: host.measure(name) for name in options.kernels if options.suite == "host"},
-        "cells": [] if options.suite == "host" else _time_cases(options),
+        "host": {},
+        "cells": [],
+        **suite.measure(options),
     }
-    text = report.table(results)
     (options.output / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+    text = "\n".join([f"{results['gpu']}; {results['versions']}", "", *suite.table(results), ""])
     (options.output / "table.md").write_text(text)
     if results["cells"]:
-        report.plot(results, options.output / "plot.png")
+        suite.plot(results, options.output / "plot.png")
     print(f"{text}\nWritten to {options.output}")
 
 
@@ -48,9 +61,10 @@ def _parse_options() -> argparse.Namespace:
     parser.add_argument(
         "suite",
         nargs="?",
-        choices=[*SUITES, "host"],
+        choices=list(_SUITES),
         default="grid",
-        help="the standard grid (default), shapes of real models, peaked scores, "
+        help="the standard grid (default), shapes of real models, peaked scores, decoding from a "
+        "KV cache, masks and score modifications, packed sequences of mixed lengths, "
         "or the costs besides the kernel",
     )
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], help="default: bfloat16")
@@ -70,32 +84,11 @@ def _parse_options() -> argparse.Namespace:
     options = parser.parse_args()
     if options.output.exists():
         parser.error(f"{options.output} exists; name a new folder")
-    if options.suite == "host" and (options.dtype or options.peers):
-        parser.error("the host suite takes neither --dtype nor --peers")
-    if options.suite != "host":
-        options.dtype, options.peers = (
-            options.dtype or "bfloat16",
-            options.peers or ["FA2", "cuDNN"],
-        )
+    _, taken = _SUITES[options.suite]
+    for name in ("dtype", "kernels", "peers"):
+        if getattr(options, name) and name not in taken:
+            parser.error(f"the {options.suite} suite does not take --{name}")
     return options
-
-
-def _time_cases(options: argparse.Namespace) -> list[dict[str, Any]]:
-    import torch
-    from tqdm import tqdm
-
-    from .contenders import check, random_inputs, repeater
-
-    cells = []
-    for case in tqdm(SUITES[options.suite], unit="case"):
-        inputs = random_inputs(case, options.dtype)
-        calls = {name: repeater(name, case, inputs) for name in [*options.kernels, *options.peers]}
-        for name, repeat in calls.items():
-            check(name, case, inputs, repeat(1))
-        seconds = seconds_per_call(calls, torch.cuda.synchronize)
-        tflops = {name: case.flops / each / 1e12 for name, each in seconds.items()}
-        cells.append(case._asdict() | {"tflops": tflops})
-    return cells
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """The problems that are timed."""
 
+from collections.abc import Callable
+from random import Random
 from typing import NamedTuple
 
 
@@ -44,3 +46,28 @@ MODELS = [
 PEAKED = [case._replace(spread=5.0) for case in GRID if case.seq == 4096]
 
 SUITES = {"grid": GRID, "models": MODELS, "peaked": PEAKED}
+
+# The heads of Llama 3 8B. One query reads `seq` cached tokens.
+DECODING = [Case(batch, 131072 // batch, 32, 8, 128, False) for batch in (1, 4, 8, 16, 32, 64)]
+
+# What each of the variants in mods.py runs on.
+VARIED = Case(4, 4096, 16, 16, 128, True)
+
+# The tokens that each of MIXES cuts into sequences.
+PACKED = Case(1, 65536, 16, 16, 128, False)
+
+MIXES: dict[str, Callable[[Random], int]] = {
+    "512 to 8192": lambda random: random.randint(512, 8192),
+    "64 to 2048": lambda random: random.randint(64, 2048),
+    # A median of about 150 and a tail of thousands. One in twenty is empty.
+    "log-normal": lambda random: int(random.lognormvariate(5, 1.5)) * (random.random() > 0.05),
+}
+
+
+def mixed_lengths(mix: str, tokens: int) -> list[int]:
+    """The same in every run. The last is cut short, so that they add up to `tokens`."""
+    random, lengths = Random(0), []
+    while tokens:
+        lengths.append(min(MIXES[mix](random), tokens))
+        tokens -= lengths[-1]
+    return lengths

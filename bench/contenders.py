@@ -1,6 +1,6 @@
-"""The calls that are compared, and the check that each must pass first."""
+"""What the suites share: inputs, PyTorch's fused attention, and timing after a check."""
 
-import math
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -8,32 +8,31 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-import numba_fa
-from numba_fa._timing import Repeater, repeat
+from numba_fa._timing import Repeater, repeat, seconds_per_call
 
+from .accuracy import Expected
 from .cases import Case
 
-PEERS = {"FA2": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
-
-_CHECKED_ROWS = 128
+_PEERS = {"FA2": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
 
 
-def random_inputs(case: Case, dtype: str) -> list[Any]:
-    """q, k and v as (batch, seq, heads, head_dim)."""
-    shapes = [(case.batch, case.seq, n, case.head_dim) for n in (case.heads, *[case.kv_heads] * 2)]
-    q, k, v = (torch.randn(shape, device="cuda", dtype=getattr(torch, dtype)) for shape in shapes)
+def random_inputs(case: Case, dtype: str, queries: int | None = None) -> list[Any]:
+    """q, k and v as (batch, seq, heads, head_dim). q is as long as the others by default."""
+    sizes = [(queries or case.seq, case.heads), *[(case.seq, case.kv_heads)] * 2]
+    q, k, v = (
+        torch.randn(case.batch, *size, case.head_dim, device="cuda", dtype=getattr(torch, dtype))
+        for size in sizes
+    )
     return [q * case.spread, k, v]
 
 
-def repeater(name: str, case: Case, inputs: list[Any]) -> Repeater:
-    """A function that calls a peer, or one of our kernels, n times and returns the last result."""
-    if name not in PEERS:
-        config = numba_fa.KernelConfig(name)
-        return partial(
-            repeat, partial(numba_fa.attention, *inputs, causal=case.causal, config=config)
-        )
+def repeater(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Repeater:
+    """A function that makes this call n times and returns the last result."""
+    return partial(repeat, partial(function, *arguments, **options))
 
-    call = partial(
+
+def sdpa(peer: str, case: Case, inputs: list[Any]) -> Repeater:
+    calls = repeater(
         scaled_dot_product_attention,
         *(x.transpose(1, 2) for x in inputs),
         is_causal=case.causal,
@@ -41,27 +40,16 @@ def repeater(name: str, case: Case, inputs: list[Any]) -> Repeater:
     )
 
     def repeat_peer(times: int) -> Any:
-        with sdpa_kernel(PEERS[name]):
-            return repeat(call, times).transpose(1, 2)
+        with sdpa_kernel(_PEERS[peer]):
+            return calls(times).transpose(1, 2)
 
     return repeat_peer
 
 
-def check(name: str, case: Case, inputs: list[Any], out: Any) -> None:
-    """Hold evenly spaced rows of every head to the accuracy rule of docs/interface.md."""
-    rows = torch.linspace(0, case.seq - 1, _CHECKED_ROWS, device="cuda").long()
-    exact = _textbook(case, [x.double() for x in inputs], rows)
-    plain_error = (_textbook(case, inputs, rows) - exact).abs().max().item()
-    error = (out[:, rows] - exact).abs().max().item()
-    last_place = torch.finfo(out.dtype).eps * 2 ** math.floor(math.log2(inputs[2].abs().max()))
-    if not (error <= 2 * plain_error + last_place and out.isfinite().all()):
-        raise SystemExit(f"{name} is wrong on {case}: error {error}, textbook's {plain_error}")
-
-
-def _textbook(case: Case, inputs: list[Any], rows: Any) -> Any:
-    q = inputs[0][:, rows].transpose(1, 2)
-    k, v = (x.transpose(1, 2).repeat_interleave(case.heads // case.kv_heads, 1) for x in inputs[1:])
-    scores = q @ k.mT / math.sqrt(case.head_dim)
-    if case.causal:
-        scores.masked_fill_(torch.arange(case.seq, device="cuda") > rows[:, None], -math.inf)
-    return (scores.softmax(-1) @ v).transpose(1, 2)
+def check_and_time(
+    calls: Mapping[str, Repeater], case: object, expected: Expected, span: float = 0.2
+) -> dict[str, float]:
+    """The seconds that a call of each takes."""
+    for name, call in calls.items():
+        expected.check(name, case, call(1))
+    return seconds_per_call(calls, torch.cuda.synchronize, span)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,6 +15,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import numba_fa
+
+from .report import Results, markdown
 
 # The import is timed too. After it, a new length should need neither compiler nor cache.
 _FIRST_RESULT = """
@@ -30,8 +33,20 @@ for tokens in 1024, 777:
 """
 
 
-def measure(kernel: str) -> dict[str, float]:
-    return _host_time(kernel) | _extra_memory(kernel) | _first_results(kernel)
+def measure(options: Namespace) -> Results:
+    figures = {
+        kernel: _host_time(kernel) | _extra_memory(kernel) | _first_results(kernel)
+        for kernel in options.kernels
+    }
+    return {"host": figures}
+
+
+def table(results: Results) -> list[str]:
+    lines = []
+    for kernel, figures in results["host"].items():
+        rows = [[name, f"{value:.3g}"] for name, value in figures.items()]
+        lines += [*markdown([f'"{kernel}"', ""], rows), ""]
+    return lines[:-1]
 
 
 def _host_time(kernel: str) -> dict[str, float]:

@@ -1,0 +1,67 @@
+"""Plain and causal attention on equal sequences, beside FlashAttention-2 and cuDNN."""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+import numba_fa
+
+from . import report
+from .accuracy import causal, expect
+from .cases import SUITES
+from .contenders import check_and_time, random_inputs, repeater, sdpa
+from .report import Column, Panel, Results
+
+_COLOURS = {
+    "wgmma": report.OURS,
+    "mma": report.OURS_LIGHT,
+    "simple": report.OURS_PALE,
+    "cuDNN": report.PEER,
+    "FA2": report.OTHER,
+}
+
+
+def measure(options: Namespace) -> Results:
+    cells = []
+    for case in tqdm(SUITES[options.suite], unit="case"):
+        inputs = random_inputs(case, options.dtype)
+        calls = {
+            name: repeater(
+                numba_fa.attention, *inputs, causal=case.causal, config=numba_fa.KernelConfig(name)
+            )
+            for name in options.kernels
+        }
+        calls |= {name: sdpa(name, case, inputs) for name in options.peers}
+        seconds = check_and_time(calls, case, expect(inputs, causal if case.causal else None))
+        tflops = {name: case.flops / each / 1e12 for name, each in seconds.items()}
+        cells.append(case._asdict() | {"tflops": tflops})
+    return {"cells": cells}
+
+
+def table(results: Results) -> list[str]:
+    cells, kernels, peers = results["cells"], results["kernels"], results["peers"]
+    labels = {key: [cell[key] for cell in cells] for key in ("head_dim", "seq", "batch")}
+    labels["heads"] = [f"{cell['heads']}:{cell['kv_heads']}" for cell in cells]
+    labels["causal"] = ["yes" if cell["causal"] else "no" for cell in cells]
+    tflops = [cell["tflops"] for cell in cells]
+    columns = {name: Column([each[name] for each in tflops]) for name in [*kernels, *peers]}
+    columns |= {f"{a} / {b}": report.ratios(tflops, a, b) for a in kernels for b in peers}
+    heading = f"TFLOP/s in {results['dtype']}, and their ratios"
+    return [heading, "", *report.speed_table(labels, columns)]
+
+
+def plot(results: Results, path: Path) -> None:
+    groups: dict[str, list[Any]] = {}
+    for cell in sorted(results["cells"], key=lambda cell: cell["causal"]):
+        width = f"head_dim {cell['head_dim']}, " if results["suite"] != "models" else ""
+        groups.setdefault(width + ("causal" if cell["causal"] else "not causal"), []).append(cell)
+    panels = {
+        heading: Panel([cell["seq"] for cell in cells], [cell["tflops"] for cell in cells])
+        for heading, cells in groups.items()
+    }
+    legend = {name: (name, _COLOURS[name]) for name in results["peers"]}
+    legend |= {name: (f'numba_fa "{name}"', _COLOURS[name]) for name in results["kernels"]}
+    title = f"Attention forward: {results['gpu']}, {results['dtype']}"
+    report.bar_chart(path, title, panels, legend, "tokens per sequence")

@@ -1,0 +1,69 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import numba_fa
+from examples import generate, score_mod
+
+ROOT = Path(__file__).parent.parent
+
+
+def run_script(example, backend):
+    """As a user would, with the GPU hidden if the simulator is wanted."""
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": path}
+    if backend == "simulator":
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    done = subprocess.run(
+        [sys.executable, example.__file__], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert ("simulator" in done.stdout + done.stderr) == (backend == "simulator")
+    return done.stdout
+
+
+@pytest.fixture
+def xp(backend, request):
+    return request.getfixturevalue("cupy") if backend == "cuda" else np
+
+
+def test_generate_runs(backend, xp):
+    text = run_script(generate, backend)
+    assert len(re.findall(r"-> \[\d+, \d+, \d+, \d+\]", text)) == len(generate.PROMPTS)
+    assert "5 pages are in use" in text  # the prefix, one for each prompt, and one outgrown
+
+
+def test_the_cache_gives_the_logits_of_starting_from_scratch(backend, xp):
+    cache = generate.PagedCache(generate.Transformer(xp), backend)
+    cache.k[...] = cache.v[...] = np.nan  # a slot that was never written must not count
+    steps = 4
+    all_logits = np.array(generate.generate(cache, steps).tolist())
+
+    def attend(layer, q, k, v):
+        return numba_fa.reference.attention(q, k, v, causal=True)
+
+    model = generate.Transformer(np)
+    for prompt, logits in zip(generate.PROMPTS, all_logits, strict=True):
+        tokens = np.array([[*generate.PREFIX, *prompt, *logits.argmax(-1)[:-1]]])
+        expected = model.logits(tokens, np.arange(tokens.size), attend)[0, -steps:]
+        np.testing.assert_allclose(logits, expected, rtol=0, atol=0.01)
+
+
+def test_score_mod_runs(backend):
+    error = re.search(r"Largest error.*: (\S+)", run_script(score_mod, backend))[1]
+    assert 0 < float(error) < 2e-3
+
+
+@pytest.mark.parametrize("ignored", ["score_mod", "mask_mod"])
+def test_score_mod_would_notice_an_ignored_function(ignored, monkeypatch):
+    def attention(q, k, v, backend, **mods):
+        return numba_fa.reference.attention(q, k, v, **mods | {ignored: None})
+
+    monkeypatch.setattr(numba_fa, "attention", attention)
+    with pytest.raises(SystemExit, match="wrong"):
+        score_mod.main()
