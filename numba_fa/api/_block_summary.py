@@ -9,7 +9,7 @@ from ..arrays._layout import Layout
 from ..arrays._library import Job
 from ..arrays._operands import Operands
 from ..config._gpu import Gpu
-from ..kernels.summary import CELL_TOKENS
+from ..config._specialisation import CELL_TOKENS
 from ._backends import FALLBACK, check_fallback_elements, choose_backend, make_job, warn_of_fallback
 from ._buffers import Buffers, Plan
 from ._call import MaskMod, gather

@@ -4,7 +4,8 @@ import math
 
 from .._work import Launch
 from ..config import Variant
-from ..kernels.summary import CELL_TOKENS, WORD_KEYS, Summarise, Summary, SummaryConfig, summarise
+from ..config._specialisation import CELL_TOKENS
+from ..kernels.summary import WORD_KEYS, Summarise, Summary, SummaryConfig, summarise
 from ._buffers import Buffer, Buffers, check_blocks, pieces
 from ._request import Request
 from ._structs import pattern, sequences

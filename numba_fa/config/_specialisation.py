@@ -15,6 +15,9 @@ from ._variant import Variant
 PAGE_ROWS = 16
 """A page of a cache holds a multiple of so many tokens."""
 
+CELL_TOKENS = 64
+"""A row of a block summary stands for so many."""
+
 
 def round_up(value: int, step: int) -> int:
     return -(-value // step) * step
@@ -82,6 +85,12 @@ class Specialisation(Variant, Precision):
     @cached_property
     def pv_steps(self) -> int:
         return self.block_k // 16
+
+    @cached_property
+    def summary_rows(self) -> int:
+        """The most that a task's queries can touch."""
+        is_aligned = self.block_q % CELL_TOKENS == 0 and not self.packs_heads
+        return round_up(self.block_q, CELL_TOKENS) // CELL_TOKENS + (not is_aligned)
 
     @cached_property
     def row_pitch(self) -> int:

@@ -16,6 +16,7 @@ from .tables import Table
 
 WIDTH = 4
 """Columns of the output that a thread takes."""
+_STATE = WIDTH + 2
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Blend(NamedTuple):
         peak = max(old, new)
         kept = one if old == peak else exp2((old - peak) * self.scale)
         weight = one if new == peak else exp2((new - peak) * self.scale)
-        for i in unroll(range(WIDTH + 2)):
+        for i in unroll(range(_STATE)):
             self.state[i] = peak if i == WIDTH else self.state[i] * kept + part[i] * weight
 
     def store(self, result: "Result", row: int, first_column: int) -> None:
@@ -92,8 +93,8 @@ def merge_splits(config: MergeConfig, splits: Splits) -> None:
     partials, result = splits.partials, splits.result
     number, lane = divmod(block_index() * config.threads + thread_index(), splits.lanes)
     row, first_column = result.piece(number)
-    blend = _empty_blend(config, splits.scale, registers((WIDTH + 2,), config.total(0)))
-    part = registers((WIDTH + 2,), config.total(0))
+    blend = _empty_blend(config, splits.scale, registers((_STATE,), config.total(0)))
+    part = registers((_STATE,), config.total(0))
     for split in range(lane, partials.splits if row < result.rows else 0, splits.lanes):
         state = partials.at(row, split)
         for i in unroll(range(WIDTH)):
@@ -103,7 +104,7 @@ def merge_splits(config: MergeConfig, splits: Splits) -> None:
 
     bit = 1
     while bit < splits.lanes:
-        for i in unroll(range(WIDTH + 2)):
+        for i in unroll(range(_STATE)):
             part[i] = from_lane_xor(blend.state[i], bit)
         blend.add(part)
         bit *= 2
@@ -129,8 +130,8 @@ def merge_parts(config: MergeConfig, work: Parts) -> None:
     if row >= result.rows:
         return
     batch, head, token = result.place(row)
-    blend = _empty_blend(config, LOG2_E, registers((WIDTH + 2,), config.total(0)))
-    state = registers((WIDTH + 2,), config.total(1))  # it has been divided, so its l is 1
+    blend = _empty_blend(config, LOG2_E, registers((_STATE,), config.total(0)))
+    state = registers((_STATE,), config.total(1))  # it has been divided, so its l is 1
     for number in unroll(range(config.parts)):
         part = work.parts[number]
         state[WIDTH] = part.lse.number(config.lse, batch, head, token, 0)

@@ -5,8 +5,8 @@ from typing import Annotated, NamedTuple
 from ..config import Specialisation
 from ..language.arithmetic import divide, int32
 from ..language.declarations import struct
-from ..language.memory import atomic_add
 from ..language.types import ABSENT, Int32, Int32Pointer, When
+from ..ptx.hopper import atomic_increment
 from .schedule import Schedule
 
 IDLE = -1
@@ -37,7 +37,7 @@ class Rota(NamedTuple):
         """What `block` does in `round`, or `IDLE`."""
         tasks = int32(schedule.tasks())
         if config.uneven:
-            number = self.blocks + atomic_add(self.tickets.drawn, 1) if round else block
+            number = self.blocks + atomic_increment(self.tickets.drawn) if round else block
             return int32(number if number < tasks else IDLE)
         if not config.causal:
             number = self._dealt(block, round)

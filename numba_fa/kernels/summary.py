@@ -10,7 +10,8 @@ from typing import Annotated, NamedTuple
 import numpy as np
 
 from ..config import Specialisation, Variant
-from ..language.arithmetic import divide, int32, lowest_bit
+from ..config._specialisation import CELL_TOKENS
+from ..language.arithmetic import divide, int32, lowest_bit, unroll
 from ..language.declarations import struct
 from ..language.memory import Pointer, ptr
 from ..language.threads import any_lane, block_index, shared_memory, sync_block, thread_index
@@ -20,7 +21,7 @@ from .sequences import Sequences
 from .tables import Table
 from .task import Task
 
-CELL_TOKENS, CELL_KEYS = 64, 32
+CELL_KEYS = 32
 WORD_KEYS = 32 * CELL_KEYS
 SHOWS, HIDES = 0, 1
 
@@ -61,18 +62,19 @@ class Summary(NamedTuple):
 
         If there is none before `end`, the result is not before `end` either.
         """
-        first_row = task.head_and_token(config, queries.start)[1] // CELL_TOKENS
-        last_row = task.head_and_token(config, queries.stop - 1)[1] // CELL_TOKENS
-        key = int32(key)
-        while key < end:
-            word, bits = key // WORD_KEYS, 0
-            for member in range(task.group if self.head_stride else 1):
-                for row in range(first_row, last_row + 1):
-                    bits |= int(self.at(task.batch, task.head + member, row, word)[what])
-            if ahead := int32(bits & -1 << key // CELL_KEYS % 32):
-                return max(key, int32(word * WORD_KEYS + lowest_bit(ahead) * CELL_KEYS))
-            key = int32((word + 1) * WORD_KEYS)
-        return key
+        first_row, _ = divide(task.head_and_token(config, queries.start)[1], CELL_TOKENS)
+        last_row, _ = divide(task.head_and_token(config, queries.stop - 1)[1], CELL_TOKENS)
+        found, bits = int32(key), int32(0)
+        while found < end and not bits:
+            word, place = divide(found, WORD_KEYS)
+            for member in range(task.group if config.packs_heads and self.head_stride else 1):
+                for i in unroll(range(config.summary_rows)):
+                    row = min(int32(first_row + i), last_row)
+                    bits = int32(bits | int(self.at(task.batch, task.head + member, row, word)[what]))
+            bits = int32(bits & -1 << place // CELL_KEYS)
+            cell = lowest_bit(bits) if bits else 32
+            found = max(found, int32(word * WORD_KEYS + cell * CELL_KEYS))
+        return found
 
 
 @dataclass(frozen=True)

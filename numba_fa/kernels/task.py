@@ -44,7 +44,7 @@ class Task(NamedTuple):
 
     def head_and_token(self, config: Specialisation, query: int) -> tuple[int, int]:
         """For looking things up. The last query stands in for the rows past it."""
-        query = min(int32(query), int32(max(self.queries() - 1, 0)))
+        query = min(int32(query), int32(self.queries() - 1))
         if config.packs_heads:
             token, member = divide(query, self.group)
             return int32(self.head + member), token

@@ -112,10 +112,3 @@ def ptr(base: Any, *index: int) -> Any:
 def reinterpret(pointer: Pointer, dtype: type[np.generic]) -> Pointer:
     """C's `(dtype *)pointer`."""
     return Pointer(pointer.memory, pointer.address, np.dtype(dtype))
-
-
-def atomic_add(counter: Pointer, step: int) -> int:
-    """Add to an int32 in one indivisible step, and return what it was."""
-    before = int(counter[0])
-    counter[0] = before + step
-    return before

@@ -69,6 +69,15 @@ INSTRUCTION int tma_load_clipped(u16 *target, u64 map, int column, int skipped, 
   return 0;
 }
 
+// ---- Global memory ----
+
+INSTRUCTION int atomic_increment(int *counter) {
+  int before;
+  asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], 0x7fffffff;"
+               : "=r"(before) : "l"(__cvta_generic_to_global(counter)) : "memory");
+  return before;
+}
+
 // ---- Registers ----
 
 // The count must be part of the instruction, hence a function for each.

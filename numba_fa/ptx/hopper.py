@@ -15,6 +15,7 @@ from ..language.types import (
     BarrierPointer,
     HalfPointer,
     Int32,
+    Int32Pointer,
     TensorMapAddress,
 )
 from .layouts import swizzle_128
@@ -210,6 +211,17 @@ def _read_box(tensor: TensorMap, column: int, token: int, head: int, batch: int)
     box = np.zeros((len(row), 16), np.uint8)
     box[inside] = tensor.data.memory.read_chunks(addresses[inside])
     return box
+
+
+# ---- Global memory ----
+
+
+@instruction
+def atomic_increment(counter: Int32Pointer) -> Int32:
+    """Add 1 in one indivisible step, and return what the counter was. It wraps at 2^31."""
+    before = int(counter[0])
+    counter[0] = (before + 1) % 2**31
+    return before
 
 
 # ---- Registers ----

@@ -38,6 +38,8 @@ def attention_varlen(
     formula = Formula(options, (batch, heads, queries, keys))
 
     out, lse = np.zeros((total, heads, v.shape[3])), np.full((heads, total), -np.inf)
+    if formula.sinks is not None:  # also for the queries after the last sequence, which see no key
+        lse[:] = formula.sinks[:, None]
     for b in range(batch):
         rows, columns = slice(*q_starts[b : b + 2]), slice(*k_starts[b : b + 2])
         own_out, own_lse = formula.attend(q[:, :, rows], k[:, :, columns], v[:, :, columns], b)

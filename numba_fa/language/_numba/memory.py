@@ -51,12 +51,3 @@ def _reinterpret(typing_context: Any, pointer: Any, dtype: Any) -> Any:
         return builder.bitcast(args[0], context.get_value_type(signature.return_type))
 
     return types.CPointer(dtype.dtype)(pointer, dtype), generate
-
-
-@compiles_to(memory.atomic_add)
-@intrinsic
-def _atomic_add(typing_context: Any, counter: Any, step: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.atomic_rmw("add", *args, "monotonic")
-
-    return types.int32(counter, types.int32), generate
