@@ -14,7 +14,7 @@ from ..config import HopperSpecialisation
 from ..language.arithmetic import MINUS_INFINITY, ONE, ZERO, int32
 from ..language.declarations import device
 from ..language.memory import Pointer, registers
-from ..language.threads import from_lane, thread_index
+from ..language.threads import from_lane, sync_warp, thread_index
 from .feed import NO_TASK, Feed, open_feed
 from .fragments import round_to_operand
 from .key_blocks import KeyBlocks
@@ -50,6 +50,7 @@ def attention_forward(config: HopperSpecialisation, arguments: HopperProblem) ->
             if task.first_query == NO_TASK:
                 break
             _attend(config, arguments.problem, feed, turns, task, q_tile)
+            sync_warp()  # or the compiler may think that the stores leave the lanes apart for good
         turns.end()
 
 

@@ -70,7 +70,9 @@ class Summary(NamedTuple):
             for member in range(task.group if config.packs_heads and self.head_stride else 1):
                 for i in unroll(range(config.summary_rows)):
                     row = min(int32(first_row + i), last_row)
-                    bits = int32(bits | int(self.at(task.batch, task.head + member, row, word)[what]))
+                    bits = int32(
+                        bits | int(self.at(task.batch, task.head + member, row, word)[what])
+                    )
             bits = int32(bits & -1 << place // CELL_KEYS)
             cell = lowest_bit(bits) if bits else 32
             found = max(found, int32(word * WORD_KEYS + cell * CELL_KEYS))

@@ -10,7 +10,7 @@ from numba_fa.language.arithmetic import unroll
 from numba_fa.language.memory import ptr, registers, reinterpret
 from numba_fa.language.tensor_maps import TensorMap, address_of
 from numba_fa.language.threads import shared_memory, sync_block, thread_index
-from numba_fa.language.types import ElementPointer, Int32, TensorMapArgument
+from numba_fa.language.types import ElementPointer, Int32, Int32Pointer, TensorMapArgument
 from numba_fa.ptx import hopper, wgmma
 
 from ..probes import Arrays, Probe, probe
@@ -72,6 +72,54 @@ def test_tma_swizzles_and_fills_with_zeros(backend, column, token):
     chunks = padded[token : token + 24, column : column + 64].reshape(24, 8, 8)
     row, chunk = np.indices((24, 8))
     np.testing.assert_array_equal(target, chunks[row, chunk ^ row % 8])
+
+
+def clipped_tma_kernel(config: Product, boxes: Boxes):
+    """`boxes.column` tokens, from `boxes.token` on."""
+    shared = shared_memory(np.uint16)
+    barrier = reinterpret(ptr(shared, 5 * BOX), np.uint64)
+    if thread_index() == 0:
+        hopper.mbarrier_init(barrier, 1)
+        hopper.fence_mbarrier_init()
+        hopper.mbarrier_arrive_expect(barrier, 2 * 24 * 64)
+        skipped, end = 24 - boxes.column, boxes.token + boxes.column
+        hopper.tma_load_clipped(shared, address_of(boxes.source), 0, skipped, 1, 0, end, barrier)
+    sync_block()
+    while not hopper.mbarrier_try_wait(barrier, 0):
+        pass
+    for i in range(thread_index(), 24 * 32, 128):
+        boxes.target[i] = reinterpret(shared, np.uint32)[i]
+
+
+@pytest.mark.parametrize(("token", "count"), [(0, 24), (0, 1), (3, 7), (20, 10), (0, 0), (30, 0)])
+def test_a_clipped_box_ends_at_any_token(backend, token, count):
+    source = np.arange(1, 1 + 3 * 30 * 2 * 64, dtype=np.uint16).reshape(3, 30, 2, 64)
+    target = np.ones((24, 8, 8), np.uint16)
+    tensor = TensorMap(0, source.shape, source.strides[:3], 24, is_clipped=True)
+    boxes = Boxes(tensor, 0, 1, count, token)
+    run_kernel(backend, clipped_tma_kernel, Product(), boxes, [source, target])
+
+    chunks = np.pad(source[0, token : token + count, 1], [(0, 24 - count), (0, 0)]).reshape(
+        24, 8, 8
+    )
+    row, chunk = np.indices((24, 8))
+    np.testing.assert_array_equal(target, chunks[row, chunk ^ row % 8])
+
+
+class Draw(NamedTuple):
+    counter: Int32Pointer
+    tickets: Int32Pointer
+
+
+def ticket_kernel(config: Product, draw: Draw):
+    draw.tickets[thread_index()] = hopper.atomic_increment(draw.counter)
+
+
+def test_each_increment_returns_another_number(backend):
+    counter, tickets = np.array([5], np.int32), np.zeros(128, np.int32)
+    run_kernel(backend, ticket_kernel, Product(), Draw(0, 1), [counter, tickets])
+    assert sorted(tickets) == list(range(5, 133))
+    assert counter[0] == 133
 
 
 def wgmma_kernel(config: Product, boxes: Boxes):

@@ -1,0 +1,102 @@
+"""What the compiler makes of masks, users' functions, packed batches and caches. Needs no GPU."""
+
+import re
+
+import numpy as np
+import pytest
+
+from numba_fa import KernelConfig
+from numba_fa.api._call import gather
+from numba_fa.api._checks import check_request
+from numba_fa.api._forward import plan_forward
+from numba_fa.api._options import Options
+from numba_fa.arrays._operands import Operands
+from numba_fa.runtime import _resources
+from numba_fa.runtime._cubins import get_compiled
+from numba_fa.runtime._resources import count_matching as count
+
+from ..gpus import GPUS
+from ..support import bfloat16
+from .test_machine_code import SPILL_BUDGET, _needs_nvdisasm, uses_float64  # noqa: F401
+
+pytestmark = pytest.mark.compiler
+
+IDS, TABLE = np.zeros((2, 4096), np.int32), np.zeros((8, 8192), np.float32)
+LENGTHS, PER_HEAD = np.zeros(2, np.int64), np.zeros(8, np.float32)
+
+
+def same_document(batch, head, q_index, k_index):
+    return IDS[batch, q_index] == IDS[batch, k_index]
+
+
+def relative_bias(score, batch, head, q_index, k_index):
+    return score + 0.5 * TABLE[head, q_index - k_index]
+
+
+def dense(dtype):
+    return dict.fromkeys("qkv", np.empty((2, 4096, 8, 128), dtype))
+
+
+def packed(dtype):
+    starts = dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], LENGTHS)
+    return {name: x[0] for name, x in dense(dtype).items()} | starts
+
+
+def paged(dtype, queries):
+    q, pages = np.empty((2, queries, 8, 128), dtype), np.empty((512, 16, 2, 128), dtype)
+    arrays = {"q": q, "k_cache": pages, "v_cache": pages, "cache_seqlens": LENGTHS}
+    return arrays | {"k": q[:, :, :2], "v": q[:, :, :2], "block_table": IDS[:, :256]}
+
+
+def compile_launches(arrays, kernel, gpu, **options):
+    options = gather(arrays, Options(causal=True, config=KernelConfig(kernel), **options))
+    request = check_request(list(arrays), Operands(arrays, None).descriptions, options)
+    for launch in plan_forward(request, GPUS[gpu]).work.launches:
+        compiled = get_compiled(launch.kernel, launch.config, GPUS[gpu].capability)
+        yield launch.config, _resources.count_opcodes(_resources.disassemble(compiled)), compiled
+
+
+@pytest.mark.parametrize(
+    ("arrays", "options"),
+    [
+        (dense(bfloat16), {"mask_mod": same_document}),
+        (dense(bfloat16) | {"alibi_slopes": PER_HEAD}, {"score_mod": relative_bias}),
+        (packed(bfloat16) | {"sinks": PER_HEAD}, {"window": (127, 0)}),
+        (paged(bfloat16, 100), {}),
+    ],
+    ids=["documents", "score_mod", "varlen", "paged"],
+)
+def test_wgmma_keeps_its_products_in_flight(arrays, options):
+    launches = compile_launches(dict(arrays), "wgmma", "sm_90", **options)
+    ((config, instructions, compiled),) = (x for x in launches if hasattr(x[0], "kernel"))
+    assert count(instructions, "HGMMA") == config.qk_steps + config.pv_steps
+    assert not re.findall(r"C75\d\d.*", compiled.log)
+    assert count(instructions, r"BRA\.DIV") == 0  # so ptxas knows that the warps stay converged
+    assert not uses_float64(instructions)
+    assert _resources.local_bytes(compiled) <= SPILL_BUDGET
+
+
+def test_decoding_stays_in_registers_and_in_float32():
+    launches = list(compile_launches(paged(bfloat16, 1), None, "sm_90"))
+    assert len(launches) == 3  # append, attend and merge
+    for _, instructions, compiled in launches:
+        assert not uses_float64(instructions)
+        assert _resources.local_bytes(compiled) == 0
+
+
+@pytest.mark.parametrize(
+    ("kernel", "gpu", "dtype"),
+    [("mma", "sm_80", np.float16), ("simple", "sm_75", bfloat16), ("simple", "sm_75", np.float64)],
+)
+def test_everything_at_once(kernel, gpu, dtype):
+    arrays = paged(dtype, 2) | {"alibi_slopes": PER_HEAD, "sinks": PER_HEAD.astype(bfloat16)}
+    arrays |= {"mask": np.ones(4096, bool), "bias": np.zeros(4096, np.float16)}
+    options = {"window": (99, 0), "softcap": 9, "num_splits": 2}
+    functions = {"score_mod": relative_bias, "mask_mod": same_document}
+    launches = compile_launches(arrays, kernel, gpu, **options, **functions)
+    in_float64 = [uses_float64(instructions) for _, instructions, _ in launches]
+    assert in_float64 == [
+        False,
+        False,
+        *[dtype == np.float64] * 2,
+    ]  # append, summary, attend, merge
