@@ -12,6 +12,8 @@ class Launch(NamedTuple):
     arguments: Any
     """The kernel's struct. Each pointer in it is the number of a buffer: addresses come later."""
     blocks: int
+    starts_early: bool = False
+    """It calls `wait_for_previous_kernel` itself. From sm_90 on."""
 
 
 class Work(NamedTuple):

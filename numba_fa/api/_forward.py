@@ -110,7 +110,7 @@ def _attention(
         launches += hopper_launches(config, gpu, problem, buffers, arrays[:3])
     else:
         launches.append(Launch(KERNELS[config.kernel], config, problem, tasks))
-    return [*launches, merge_launch(config, problem, out)] if splits > 1 else launches
+    return [*launches, merge_launch(config, problem, out, gpu)] if splits > 1 else launches
 
 
 def _mask(request: Request, buffers: Buffers, config: Specialisation) -> tuple[Mask, list[Launch]]:

@@ -82,7 +82,7 @@ def numba_kernel(
             'A mask must come as a block_summary, and both that and key_range need "mma".'
         )
     Claims.of(request, list(arrays)).make(arrays, operands.addresses)
-    kernel, chosen, problem, blocks = launches[0]
+    kernel, chosen, problem, blocks, _ = launches[0]
     dispatcher = get_dispatcher(kernel, chosen, device)
 
     def launch_nothing(addresses: Sequence[int], stream: int) -> None:

@@ -42,12 +42,13 @@ def partials(request: Request, buffers: Buffers, config: Specialisation, splits:
     return Partials(data, heads, tokens, splits, config.head_dim_v)
 
 
-def merge_launch(config: Specialisation, problem: Problem, out: Buffer) -> Launch:
+def merge_launch(config: Specialisation, problem: Problem, out: Buffer, gpu: Gpu) -> Launch:
     merge = MergeConfig(config.dtype)
     lanes = min(32, 1 << (pieces(problem.partials.splits, 4) - 1).bit_length())
     result = merge_result(out, problem.lse)
     arguments = Splits(problem.partials, result, problem.scoring.scale.magnitude, lanes)
-    return Launch(merge_splits, merge, arguments, merge_blocks(merge, result, lanes))
+    blocks = merge_blocks(merge, result, lanes)
+    return Launch(merge_splits, merge, arguments, blocks, starts_early=gpu.capability >= (9, 0))
 
 
 def merge_result(out: Buffer, lse: LogSumExp) -> Result:

@@ -54,9 +54,14 @@ class Variant:
         return any((self.alibi_slopes, self.bias, self.score_mod))
 
     @cached_property
+    def adds_logits(self) -> bool:
+        """Some that can as well be brought to the size of the unscaled scores."""
+        return any((self.alibi_slopes, self.sinks))
+
+    @cached_property
     def scales_first(self) -> bool:
         """The scores get their true size before the softmax, and not inside its exponentials."""
-        return self.rescores or (self.softcapped and self.sinks is not None)
+        return any((self.bias, self.score_mod, self.softcapped and self.adds_logits))
 
     @cached_property
     def ragged(self) -> bool:

@@ -9,6 +9,7 @@ from ..language.declarations import device, struct
 from ..language.memory import ptr, registers
 from ..language.threads import block_index, from_lane_xor, thread_index
 from ..language.types import Int32, Int64, Real, Registers, Repeated
+from ..ptx.overlap import wait_for_previous_kernel
 from .matrices import Tensor
 from .results import LogSumExp, Partials
 from .scale import LOG2_E
@@ -95,6 +96,7 @@ def merge_splits(config: MergeConfig, splits: Splits) -> None:
     row, first_column = result.piece(number)
     blend = _empty_blend(config, splits.scale, registers((_STATE,), config.total(0)))
     part = registers((_STATE,), config.total(0))
+    wait_for_previous_kernel()
     for split in range(lane, partials.splits if row < result.rows else 0, splits.lanes):
         state = partials.at(row, split)
         for i in unroll(range(WIDTH)):

@@ -6,6 +6,7 @@ from ..config import Specialisation
 from ..language.arithmetic import divide, int32
 from ..language.declarations import struct
 from ..language.types import Int32, Registers, When
+from ..ptx.overlap import let_next_kernel_start
 from .mask import Mask
 from .matrices import Matrix, Tensor
 from .results import LogSumExp, Partials
@@ -39,6 +40,7 @@ class Problem(NamedTuple):
         if config.packs_heads:
             head, group = int32(head * self.group), self.group
         if config.splits_keys:
+            let_next_kernel_start()  # the merge, which then waits, ready to go
             batch, split = divide(batch, self.partials.splits)
         if config.varlen:
             batch, first_query = self.sequences.q_packing.find_tile(tile, config.block_q)

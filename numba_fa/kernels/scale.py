@@ -46,8 +46,8 @@ def split_scale(config: Specialisation, scale: float, softcap: float | None) -> 
     tiny, largest = float(np.finfo(config.real).tiny), float(np.finfo(config.real).max)
     inner = math.copysign(min(abs(scale) / (softcap or 1), largest), scale)
     magnitude = (softcap or abs(scale)) * LOG2_E
-    # A sink is divided by the magnitude, and must stay in range.
-    if config.scales_first or (config.sinks and not 2**-20 < magnitude < 2**20):
+    # A sink or a slope is divided by the magnitude, and must stay in range.
+    if config.scales_first or (config.adds_logits and not 2**-20 < magnitude < 2**20):
         return Scale(inner, LOG2_E, softcap or 0.0, 1.0)
     if magnitude < tiny:
         return Scale(0.0, 1.0, 0.0, LOG2_E)

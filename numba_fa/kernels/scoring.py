@@ -2,17 +2,19 @@
 
 from typing import Annotated, NamedTuple
 
-from ..config import Specialisation
+from ..config import Precision, Specialisation
 from ..language.arithmetic import fma, int32, unroll
 from ..language.declarations import struct
 from ..language.threads import thread_index
-from ..language.types import Real, Registers, When
+from ..language.types import Registers, When
 from .captures import ScoreCaptures
 from .fragments import column_of, row_of
 from .scale import Scale
 from .softmax import OnlineSoftmax
 from .tables import Table
 from .task import Task
+
+Corner = tuple[int, int]  # the first query and the first key of a warp's scores
 
 
 @struct
@@ -33,31 +35,49 @@ class Scoring(NamedTuple):
     ) -> None:
         """The last two arguments locate the corner of the warp's scores."""
         self.scale.prepare(config, scores)
-        if config.rescores:
-            for m in unroll(range(scores.shape[0])):
-                for n in unroll(range(scores.shape[1])):
-                    for i in unroll(range(4)):
-                        r, c = i // 2, i % 2
-                        query, lane_key = first_query + row_of(m, r), first_key + column_of(0, 0)
-                        scores[m, n, r, c] = self._rescore(
-                            config, scores[m, n, r, c], task, query, lane_key, 8 * n + c
-                        )
-
-    def _rescore(
-        self, config: Specialisation, score: Real, task: Task, query: int, lane_key: int, step: int
-    ) -> Real:
-        """Of key `lane_key + step`. Keeping the constant `step` apart saves a conversion each."""
-        head, token = task.head_and_token(config, query)
-        batch, key = int32(task.batch), task.existing_key(lane_key + step)
+        corner = first_query, first_key
         if config.alibi_slopes:
-            slope = config.real(self.slopes.number(config.alibi_slopes, batch, head, 0, 0))
-            ahead = config.real(int32(lane_key - token - task.sequence.diagonal))
-            score = fma(-slope, abs(ahead + config.real(step)), score)
-        if config.bias:
-            score += config.real(self.bias.number(config.bias, batch, head, token, key))
-        if config.score_mod:
-            score = config.score_mod(self.captured.arrays, score, batch, head, token, key)
-        return score
+            self._add_alibi(config, config.alibi_slopes, scores, task, corner)
+        if config.bias or config.score_mod:
+            self._look_up(config, scores, task, corner)
+
+    def _add_alibi(
+        self, config: Specialisation, kind: Precision, scores: Registers, task: Task, corner: Corner
+    ) -> None:
+        """Distances are small constants away from the lane's first, so only that is converted."""
+        first_query, first_key = corner
+        first_token = task.token(config, first_query + row_of(0, 0))
+        ahead = config.real(
+            int32(first_key + column_of(0, 0) - first_token - task.sequence.diagonal)
+        )
+        for m in unroll(range(scores.shape[0])):
+            for r in unroll(range(2)):
+                head, token = task.head_and_token(config, first_query + row_of(m, r))
+                below = token - first_token if config.packs_heads else 16 * m + 8 * r
+                slope = config.real(self.slopes.number(kind, task.batch, head, 0, 0))
+                slope *= -self.scale.per_logit
+                for n in unroll(range(scores.shape[1])):
+                    for c in range(2):
+                        distance = abs(ahead + config.real(int32(8 * n + c - below)))
+                        scores[m, n, r, c] = fma(slope, distance, scores[m, n, r, c])
+
+    def _look_up(
+        self, config: Specialisation, scores: Registers, task: Task, corner: Corner
+    ) -> None:
+        """The bias, and then the caller's own function."""
+        batch, (first_query, first_key) = int32(task.batch), corner
+        for m in unroll(range(scores.shape[0])):
+            for n in unroll(range(scores.shape[1])):
+                for i in unroll(range(4)):
+                    r, c = i // 2, i % 2
+                    head, token = task.head_and_token(config, first_query + row_of(m, r))
+                    key, score = task.existing_key(first_key + column_of(n, c)), scores[m, n, r, c]
+                    if config.bias:
+                        score += config.real(self.bias.number(config.bias, batch, head, token, key))
+                    if config.score_mod:
+                        arrays = self.captured.arrays
+                        score = config.score_mod(arrays, score, batch, head, token, key)
+                    scores[m, n, r, c] = score
 
     def add_sinks(
         self, config: Specialisation, softmax: OnlineSoftmax, task: Task, first_query: int

@@ -22,9 +22,9 @@ def prepare(work: Work, device: int) -> Runner:
     launches = [_ready_launch(launch, device) for launch in work.launches]
 
     def launch_all(addresses: Sequence[int], stream: int) -> None:
-        for function, blocks, threads, shared_bytes, pack in launches:
+        for start, function, blocks, threads, shared_bytes, pack in launches:
             _driver.checked(
-                cuLaunchKernel(
+                start(
                     function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, pack(addresses), 0
                 )
             )
@@ -42,7 +42,9 @@ def prepare(work: Work, device: int) -> Runner:
 def _ready_launch(launch: Launch, device: int) -> tuple[Any, ...]:
     config = launch.config
     function = _function(launch.kernel, config, device)
-    return function, launch.blocks, config.threads, config.shared_bytes, ArgumentPacker(launch).pack
+    start = _driver.launch_early if launch.starts_early else cuLaunchKernel
+    pack = ArgumentPacker(launch).pack
+    return start, function, launch.blocks, config.threads, config.shared_bytes, pack
 
 
 def _function(kernel: Kernel, config: Config, device: int) -> Any:

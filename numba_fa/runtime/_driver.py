@@ -108,6 +108,24 @@ def load_function(cubin: bytes, device: int, shared_bytes: int) -> Any:
     return function
 
 
+def launch_early(function: Any, *launch: int) -> tuple[Any, ...]:
+    """`cuLaunchKernel`, for a kernel that may start before the last one in its stream has ended."""
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch[:3]
+    config.blockDimX, config.blockDimY, config.blockDimZ = launch[3:6]
+    config.sharedMemBytes, config.hStream, arguments, extra = launch[6:]
+    config.attrs, config.numAttrs = [_may_start_early()], 1
+    return driver.cuLaunchKernelEx(config, function, arguments, extra)
+
+
+@cache
+def _may_start_early() -> Any:
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute
+
+
 def wait_for_device(device: int) -> None:
     with on_device(device):
         checked(driver.cuCtxSynchronize())

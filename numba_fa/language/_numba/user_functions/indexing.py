@@ -112,9 +112,12 @@ def _array_item(real: Any, view: _View, index: Any) -> Plan:
             cgutils.unpack_tuple(builder, builder.extract_value(array, i)) for i in (1, 2)
         )
         indices = cgutils.unpack_tuple(builder, given, used) if is_tuple else [given]
-        for each, size, stride in zip(indices, shape, strides, strict=False):
-            steps = builder.zext(_clamp(builder, each, size), _I64)
-            data = ptx(builder, "mad.lo.s64", stride, steps, data)
+        for axis, each in enumerate(indices):
+            steps, stride = _clamp(builder, each, shape[axis]), strides[axis]
+            if axis == view.ndim - 1:  # its stride fits in 32 bits: one instruction, not three
+                data = ptx(builder, "mad.wide.s32", builder.trunc(stride, _I32), steps, data)
+            else:
+                data = ptx(builder, "mad.lo.s64", stride, builder.zext(steps, _I64), data)
         if used < view.ndim:
             return _pack(builder, data, shape[used:], strides[used:])
         return _load(builder, data, view.element, context.get_value_type(result))
