@@ -9,10 +9,12 @@ from numpy.lib.array_utils import byte_bounds
 from numba_fa.language.arithmetic import int32, unroll
 from numba_fa.language.memory import ptr
 from numba_fa.language.threads import block_index, thread_index
-from numba_fa.language.types import Int32, RealPointer, Repeated
+from numba_fa.language.types import Int32, MachineType, Repeated
 from numba_fa.language.user_functions import CapturedArray, capture, captured_array
 
 from ..support import run_kernel
+
+RealPointer = Annotated[object, MachineType("real", is_pointer=True)]
 
 PARAMETERS = {
     "score_mod": ("score", "batch", "head", "q_index", "k_index"),
