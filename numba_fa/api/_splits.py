@@ -14,6 +14,7 @@ from ._options import MAX_SPLITS
 from ._request import Request
 
 _FEWEST_KEYS = 256  # in a split, or its partial results cost more than its keys
+_BYTES_IN_FLIGHT = 64 * 1024  # for a multiprocessor to draw its full share of the bandwidth
 _RESERVED_SHARED_BYTES = 1024  # for each block
 
 # One long sequence in a large batch must not be left to a few warps, and the host cannot see it.
@@ -21,7 +22,7 @@ _LONG_CACHE_KEYS, _LONG_CACHE_SPLITS = 8192, 16
 
 
 def count_splits(request: Request, config: Specialisation, gpu: Gpu, tasks: int) -> int:
-    """As many as still run all at once. `tasks` counts them without splitting."""
+    """As many as are of use and still run all at once. `tasks` counts them without splitting."""
     if request.options.num_splits:
         return int(request.options.num_splits)
     (left, right), keys = request.window, request.readable_keys
@@ -67,4 +68,6 @@ def _blocks_at_once(config: Specialisation, gpu: Gpu) -> int:
     reserved = _RESERVED_SHARED_BYTES
     by_memory = (gpu.shared_bytes + reserved) // (config.shared_bytes + reserved)
     by_registers = 65536 // (config.threads * config.registers_at_start)
-    return gpu.multiprocessors * min(by_memory, by_registers)
+    # Each block has a tile of K or of V on its way, in 16-bit values.
+    enough = pieces(_BYTES_IN_FLIGHT, config.block_k * (config.head_dim + config.head_dim_v))
+    return gpu.multiprocessors * min(by_memory, by_registers, enough)

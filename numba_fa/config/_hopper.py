@@ -63,8 +63,12 @@ class HopperSpecialisation(Specialisation):
 
     @cached_property
     def q_in_registers(self) -> bool:
-        """That spares shared memory's bandwidth, and frees Q's place for the next task's."""
-        return self.registers_needed + 4 * self.qk_steps <= self.registers_available
+        """That spares shared memory's bandwidth, and frees Q's place for the next task's.
+
+        In a loop without turns, CUDA 13.0's ptxas can give Q's registers to P as well.
+        """
+        fits = self.registers_needed + 4 * self.qk_steps <= self.registers_available
+        return fits and self.takes_turns
 
     # ---- Shared memory ----
 

@@ -47,11 +47,7 @@ class Variant:
     @cached_property
     def hides_early_keys(self) -> bool:
         """A query may see nothing at the start of its task's keys."""
-        return self.windowed or self.patterned
-
-    @cached_property
-    def rescores(self) -> bool:
-        return any((self.alibi_slopes, self.bias, self.score_mod))
+        return any((self.windowed, self.patterned, self.bias, self.score_mod))
 
     @cached_property
     def adds_logits(self) -> bool:

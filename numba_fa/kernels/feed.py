@@ -11,10 +11,10 @@ from ..language.memory import Pointer, ptr, reinterpret
 from ..language.tensor_maps import TensorMap
 from ..language.threads import from_lane, shared_memory, sync_block, thread_index
 from ..language.types import Registers
-from ..ptx.hopper import fence_mbarrier_init, tma_load, tma_load_clipped
+from ..ptx.hopper import fence_mbarrier_init, tma_load
+from .key_source import KeySource
 from .pipeline import Pipeline
 from .problem import Problem
-from .tables import PageTable, clamp
 from .task import Sequence, Task
 
 NO_TASK = -1
@@ -41,31 +41,19 @@ class Feed(NamedTuple):
         if self.config.ragged:
             slot[4], slot[5], slot[6], slot[7], slot[8], slot[9] = task.sequence
             slot[10] = task.split
-        token, entry = task.sequence.q_start + task.first_query, self._entry(task)
+        token = task.sequence.q_start + task.first_query
+        entry = 0 if self.config.varlen else task.batch
         full = self.q.promise(self.q.stage_values)
         for row in unroll(range(0, self.config.block_q, 64)):
             for column in unroll(range(0, self.config.qk_width, 64)):
                 panel = ptr(tiles, row * self.config.qk_width + 64 * column)
                 tma_load(panel, q, column, token + row, task.head, entry, full)
 
-    def send_keys(
-        self, pipeline: Pipeline, source: TensorMap, pages: PageTable, task: Task, key: int
-    ) -> None:
-        """A block of K or of V. Zeros stand for keys past the task's, which may be anything."""
-        config, tile = self.config, pipeline.claim()
+    def send_keys(self, pipeline: Pipeline, source: KeySource, task: Task, key: int) -> None:
+        """A block of K or of V."""
+        tile = pipeline.claim()
         full = pipeline.promise(pipeline.stage_values)
-        for row in unroll(range(0, config.block_k, config.box_keys)):
-            entry, token = self._entry(task), int32(task.sequence.k_start + key + row)
-            if config.paged:
-                entry, token = pages.find_readable(task.batch, token)
-            count = clamp(task.sequence.end_key - key - row, 0, config.box_keys)
-            for column in unroll(range(0, pipeline.stage_values // config.block_k, 64)):
-                box = ptr(tile, column * config.block_k + 64 * row)
-                if config.ragged:
-                    skipped, end = config.box_keys - count, token + count
-                    tma_load_clipped(box, source, column, skipped, task.kv_head, entry, end, full)
-                else:
-                    tma_load(box, source, column, token, task.kv_head, entry, full)
+        source.load(tile, pipeline.stage_values // self.config.block_k, task, key, full)
 
     def send_no_task(self) -> None:
         self.q.claim()
@@ -99,10 +87,6 @@ class Feed(NamedTuple):
     def release_task(self) -> None:
         """Every lane has read the task. Unless each says so itself, racecheck reports a race."""
         self.q.release_by_thread()
-
-    def _entry(self, task: Task) -> int:
-        """Along the arrays' batch axis."""
-        return 0 if self.config.varlen else task.batch
 
     def _task_slot(self) -> Pointer:
         return ptr(self.tasks, _TASK_WORDS * self.q.stage())

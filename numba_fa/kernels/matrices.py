@@ -78,9 +78,11 @@ class Tensor(NamedTuple):
     head_stride: Int64
     token_stride: Int32
 
+    def offset(self, batch: int, token: int, head: int) -> int:
+        return batch * self.batch_stride + head * self.head_stride + token * self.token_stride
+
     def at(self, batch: int, token: int, head: int) -> Pointer:
-        offset = batch * self.batch_stride + head * self.head_stride + token * self.token_stride
-        return ptr(self.data, offset)
+        return ptr(self.data, self.offset(batch, token, head))
 
     def query_rows(self, config: Specialisation, task: Task) -> Matrix:
         start = self.at(task.batch, task.sequence.q_start, task.head)

@@ -9,6 +9,7 @@ from ..language.tensor_maps import address_of
 from ..language.threads import block_index
 from ..language.types import TensorMapArgument
 from .feed import Feed
+from .key_source import KeySource
 from .problem import Problem
 from .rota import IDLE, Rota
 from .task import Task
@@ -36,8 +37,9 @@ def produce(config: HopperSpecialisation, arguments: HopperProblem, feed: Feed) 
 
 @device
 def _send(config: HopperSpecialisation, arguments: HopperProblem, feed: Feed, task: Task) -> None:
-    mask, pages = arguments.problem.mask, arguments.problem.pages
-    q, k, v = address_of(arguments.q), address_of(arguments.k), address_of(arguments.v)
+    problem, mask, q = arguments.problem, arguments.problem.mask, address_of(arguments.q)
+    k = KeySource(config, address_of(arguments.k), problem.k, problem.pages)
+    v = KeySource(config, address_of(arguments.v), problem.v, problem.pages)
     if config.varlen and task.first_query >= task.queries():  # a sequence's spare tile
         return
     key, key_end = mask.key_span(config, task)
@@ -45,12 +47,12 @@ def _send(config: HopperSpecialisation, arguments: HopperProblem, feed: Feed, ta
     # With one place for Q, which stays in use to a task's end, K can be on its way sooner.
     k_first = config.q_stages == 1 and not config.q_in_registers
     if k_first and key < key_end:
-        feed.send_keys(feed.k, k, pages, task, key)
+        feed.send_keys(feed.k, k, task, key)
     feed.send_task(task, q)
     if not k_first and key < key_end:
-        feed.send_keys(feed.k, k, pages, task, key)
+        feed.send_keys(feed.k, k, task, key)
     while key < key_end:
-        feed.send_keys(feed.v, v, pages, task, key)
+        feed.send_keys(feed.v, v, task, key)
         key = mask.next_seen(config, task, key + config.block_k, key_end)
         if key < key_end:
-            feed.send_keys(feed.k, k, pages, task, key)
+            feed.send_keys(feed.k, k, task, key)

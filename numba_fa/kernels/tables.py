@@ -42,7 +42,8 @@ class Integers(NamedTuple):
         """-1 stands for one that does not fit in 32 bits."""
         place = ptr(self.data, row * self.row_stride + column * self.column_stride)
         halves = reinterpret(place, np.int32)
-        return int32(-1 if self.is_wide and halves[1] else int(halves[0]))
+        low, high = int(halves[0]), int(halves[self.is_wide])  # with no branch between the loads
+        return int32(-1 if high * self.is_wide else low)
 
 
 @struct

@@ -40,10 +40,6 @@ def captured_array(data: Any, shape: Sequence[int], strides: Sequence[int]) -> C
             f"a captured array has shape {tuple(shape)}; "
             f"it may have up to {MOST_AXES} axes, each shorter than 2^31"
         )
-    if shape and shape[-1] > 1 and abs(strides[-1]) >= 2**31:
-        raise ValueError(
-            f"a captured array steps {strides[-1]:,} bytes along its last axis; pass a denser copy"
-        )
     unused = [0] * (MOST_AXES - len(shape))
     return CapturedArray(data, *shape, *unused, *(x if all(shape) else 0 for x in strides), *unused)
 

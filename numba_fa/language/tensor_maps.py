@@ -11,17 +11,12 @@ class TensorMap(NamedTuple):
 
     A box is 64 columns of `box_tokens` tokens of one head. On a GPU a map is opaque: a kernel can
     only take its `address_of`.
-
-    A *clipped* map can end a box at any token. The TMA fills in zeros only past an axis's fixed
-    end. So the token axis is cut to one box, and a fifth axis slides that along: its index is the
-    token at which the first one ends.
     """
 
     data: Any
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # of the first three axes, in bytes: positive multiples of 16
     box_tokens: int
-    is_clipped: bool = False
 
 
 def address_of(tensor_map: TensorMap) -> TensorMap:

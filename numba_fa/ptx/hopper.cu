@@ -60,15 +60,6 @@ INSTRUCTION int tma_load(u16 *target, u64 map, int column, int token, int head, 
   return 0;
 }
 
-INSTRUCTION int tma_load_clipped(u16 *target, u64 map, int column, int skipped, int head, int batch,
-                                 int end, u64 *barrier) {
-  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
-               :: "r"(shared(target)), "l"(map), "r"(column), "r"(skipped), "r"(head), "r"(batch),
-                  "r"(end), "r"(shared(barrier)) : "memory");
-  return 0;
-}
-
 // ---- Global memory ----
 
 INSTRUCTION int atomic_increment(int *counter) {

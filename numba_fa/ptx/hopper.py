@@ -164,36 +164,9 @@ def tma_load(
 
     Zeros stand for what is past the tensor's edges. `barrier` counts all the box's bytes.
     """
-    if source.is_clipped:
-        raise SimulationError("wrong operand: a clipped tensor map needs tma_load_clipped")
-    _start_copy(target, _read_box(source, column, token, head, batch), barrier)
-
-
-@instruction
-def tma_load_clipped(
-    target: HalfPointer,
-    source: TensorMapAddress,
-    column: Int32,
-    skipped: Int32,
-    head: Int32,
-    batch: Int32,
-    end: Int32,
-    barrier: BarrierPointer,
-) -> None:
-    """`tma_load` for a clipped map: the tokens before `end`, and then `skipped` rows of zeros."""
-    if not source.is_clipped:
-        raise SimulationError("wrong operand: tma_load_clipped needs a clipped tensor map")
-    batches, tokens, *others = source.shape
-    first = end - source.box_tokens + skipped
-    if skipped < source.box_tokens and first < 0 <= end:
-        raise SimulationError(f"out of bounds: a clipped box that starts at token {first}")
-    clipped = source._replace(shape=(batches, end if end <= tokens else 0, *others))
-    _start_copy(target, _read_box(clipped, column, first, head, batch), barrier)
-
-
-def _start_copy(target: Pointer, box: Any, barrier: Pointer) -> None:
     if target.address % 128:
         raise SimulationError(f"misaligned: the TMA needs a multiple of 128 bytes, not {target}")
+    box = _read_box(source, column, token, head, batch)
     addresses = swizzle_128(target.address + 16 * np.arange(len(box)))
     copy = target.memory.start_write_chunks(addresses, box)
     _mbarrier(barrier).copies.append((copy, box.nbytes))
@@ -207,7 +180,7 @@ def _read_box(tensor: TensorMap, column: int, token: int, head: int, batch: int)
     addresses = np.full(len(row), tensor.data.address)
     for i, size, stride in zip(index, tensor.shape, (*tensor.strides, 2), strict=True):
         inside &= (i >= 0) & (i < size)
-        addresses += i * stride
+        addresses += np.multiply(i, stride, dtype=np.int64)  # which wraps, as the TMA does
     box = np.zeros((len(row), 16), np.uint8)
     box[inside] = tensor.data.memory.read_chunks(addresses[inside])
     return box

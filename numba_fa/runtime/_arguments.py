@@ -48,7 +48,7 @@ class ArgumentPacker:
         pointers = map(addresses.__getitem__, self._buffers)
         self._pack_into(cells, 0, self._encoded_maps, *pointers, self._numbers)
         for move, tensor_map in zip(map_movers, self._maps, strict=False):
-            move(tensor_map, addresses[tensor_map.data])
+            move(addresses[tensor_map.data])
         return table_address
 
 

@@ -4,6 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from numba_fa import KernelConfig
+
 from ..support import (
     attend,
     bfloat16,
@@ -108,3 +110,11 @@ def test_sinks_with_no_keys_at_all(backend, kernel):
     out, lse = attend(backend, q, k, v, return_lse=True, **options)
     assert not out.any()
     np.testing.assert_allclose(lse[0].T, [[2, -3]] * 20, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("block_q", "size"), [(128, 32), (192, 32), (256, 32), (256, 16)])
+def test_alibi_where_both_products_have_one_shape(backend, block_q, size):
+    """CUDA 13.0's ptxas is then prone to mix up their operands' registers."""
+    q, k, v = random_qkv(20, 3 * size, dim=size)
+    config = KernelConfig("wgmma", block_q=block_q, block_k=size)
+    check_attention(backend, q, k, v, alibi_slopes=np.float32([0.05]), config=config)

@@ -17,7 +17,12 @@ from numba_fa.runtime._resources import count_matching as count
 
 from ..gpus import GPUS
 from ..support import bfloat16
-from .test_machine_code import SPILL_BUDGET, _needs_nvdisasm, uses_float64  # noqa: F401
+from .test_machine_code import (
+    SPILL_BUDGET,
+    _needs_nvdisasm,  # noqa: F401
+    overwrites_its_queries,
+    uses_float64,
+)
 
 pytestmark = pytest.mark.compiler
 
@@ -72,6 +77,7 @@ def test_wgmma_keeps_its_products_in_flight(arrays, options):
     assert count(instructions, "HGMMA") == config.qk_steps + config.pv_steps
     assert not re.findall(r"C75\d\d.*", compiled.log)
     assert count(instructions, r"BRA\.DIV") == 0  # so ptxas knows that the warps stay converged
+    assert not overwrites_its_queries(compiled)
     assert not uses_float64(instructions)
     assert _resources.local_bytes(compiled) <= SPILL_BUDGET
 

@@ -42,6 +42,16 @@ def uses_float64(instructions):
     return count(instructions, r"D(ADD|MUL|FMA|SETP|MNMX)|.*\.F64|MUFU\.R\w+64H") > 0
 
 
+def overwrites_its_queries(compiled):
+    """Whether the main loop writes to a register in which Q K^T expects to find Q."""
+    code = _resources.disassemble(compiled)
+    products = [i for i, line in enumerate(code) if "HGMMA" in line]
+    operands = (re.search(r" R\d+, R(\d+), gdesc\[\w+\],", code[i]) for i in products)
+    queries = {f"R{int(first[1]) + i}" for first in operands if first for i in range(4)}
+    targets = (re.match(r"(?:@\S+ )?\S+ (R\d+),", x) for x in code[products[0] : products[-1]])
+    return any(target and target[1] in queries for target in targets)
+
+
 @pytest.mark.parametrize("gpu", ["sm_80", "sm_86", "sm_90"])
 @pytest.mark.parametrize(
     "problem",
@@ -89,6 +99,7 @@ def test_wgmma(problem):
     # ptxas says so only here when it serialises the products or ignores setmaxnreg.
     assert not re.findall(r"C75\d\d.*", compiled.log)
     assert count(instructions, "WARPGROUP.DEPBAR") == 2
+    assert not overwrites_its_queries(compiled)
     # The block must start with all the registers that its warpgroups will ask for.
     at_start = _resources.registers_used(compiled)
     assert at_start * config.threads > 128 * config.groups * config.registers_available

@@ -171,8 +171,6 @@ def test_refusals_of_names_and_arrays():
         configure(adding(np.zeros([1] * 5)))
     with pytest.raises(ValueError, match=r"shorter than 2\^31"):
         captured_array(0, (2**31,), (1,))
-    with pytest.raises(ValueError, match="along its last axis"):
-        captured_array(0, (2,), (-(2**31),))
 
 
 def test_the_repr_stands_for_the_machine_code():

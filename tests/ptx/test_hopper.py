@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pytest
 
+from numba_fa.kernels.key_source import clipped_map
 from numba_fa.language.arithmetic import unroll
 from numba_fa.language.memory import ptr, registers, reinterpret
 from numba_fa.language.tensor_maps import TensorMap, address_of
@@ -75,15 +76,17 @@ def test_tma_swizzles_and_fills_with_zeros(backend, column, token):
 
 
 def clipped_tma_kernel(config: Product, boxes: Boxes):
-    """`boxes.column` tokens, from `boxes.token` on."""
+    """`boxes.column` tokens of 128 bytes, from `boxes.token` on."""
     shared = shared_memory(np.uint16)
     barrier = reinterpret(ptr(shared, 5 * BOX), np.uint64)
     if thread_index() == 0:
         hopper.mbarrier_init(barrier, 1)
         hopper.fence_mbarrier_init()
         hopper.mbarrier_arrive_expect(barrier, 2 * 24 * 64)
-        skipped, end = 24 - boxes.column, boxes.token + boxes.column
-        hopper.tma_load_clipped(shared, address_of(boxes.source), 0, skipped, 1, 0, end, barrier)
+        skipped = 24 - boxes.column
+        offset = 8 * (boxes.token - skipped)
+        low, high = offset & 0x3FFFFFFF, offset >> 30 & 0x3FFFFFFF
+        hopper.tma_load(shared, address_of(boxes.source), 0, skipped, low, high, barrier)
     sync_block()
     while not hopper.mbarrier_try_wait(barrier, 0):
         pass
@@ -93,15 +96,12 @@ def clipped_tma_kernel(config: Product, boxes: Boxes):
 
 @pytest.mark.parametrize(("token", "count"), [(0, 24), (0, 1), (3, 7), (20, 10), (0, 0), (30, 0)])
 def test_a_clipped_box_ends_at_any_token(backend, token, count):
-    source = np.arange(1, 1 + 3 * 30 * 2 * 64, dtype=np.uint16).reshape(3, 30, 2, 64)
+    source = np.arange(1, 1 + 30 * 64, dtype=np.uint16).reshape(30, 64)
     target = np.ones((24, 8, 8), np.uint16)
-    tensor = TensorMap(0, source.shape, source.strides[:3], 24, is_clipped=True)
-    boxes = Boxes(tensor, 0, 1, count, token)
+    boxes = Boxes(clipped_map(0, 64, 128, 24), 0, 1, count, token)
     run_kernel(backend, clipped_tma_kernel, Product(), boxes, [source, target])
 
-    chunks = np.pad(source[0, token : token + count, 1], [(0, 24 - count), (0, 0)]).reshape(
-        24, 8, 8
-    )
+    chunks = np.pad(source[token : token + count], [(0, 24 - count), (0, 0)]).reshape(24, 8, 8)
     row, chunk = np.indices((24, 8))
     np.testing.assert_array_equal(target, chunks[row, chunk ^ row % 8])
 

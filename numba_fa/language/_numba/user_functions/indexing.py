@@ -112,12 +112,9 @@ def _array_item(real: Any, view: _View, index: Any) -> Plan:
             cgutils.unpack_tuple(builder, builder.extract_value(array, i)) for i in (1, 2)
         )
         indices = cgutils.unpack_tuple(builder, given, used) if is_tuple else [given]
-        for axis, each in enumerate(indices):
-            steps, stride = _clamp(builder, each, shape[axis]), strides[axis]
-            if axis == view.ndim - 1:  # its stride fits in 32 bits: one instruction, not three
-                data = ptx(builder, "mad.wide.s32", builder.trunc(stride, _I32), steps, data)
-            else:
-                data = ptx(builder, "mad.lo.s64", stride, builder.zext(steps, _I64), data)
+        for each, size, stride in zip(indices, shape, strides, strict=False):
+            steps = builder.zext(_clamp(builder, each, size), _I64)
+            data = ptx(builder, "mad.lo.s64", stride, steps, data)
         if used < view.ndim:
             return _pack(builder, data, shape[used:], strides[used:])
         return _load(builder, data, view.element, context.get_value_type(result))
@@ -161,10 +158,13 @@ def _tuple_item(real: Any, items: Any, index: Any) -> Plan:
         return Plan(items[place], [items, index], lambda _, b, x, i: b.extract_value(x, place))
 
     def generate(context: Any, builder: Any, values: Any, given: Any) -> Any:
-        chosen = _clamp(builder, given, _I32(count))
+        # Not `_clamp`: CUDA 13.0's ptxas gets a comparison of a minimum with its bound wrong.
+        number = given.type
+        is_negative = builder.icmp_signed("<", given, number(0))
+        chosen = builder.select(is_negative, builder.add(given, number(count)), given)
         result, *others = cgutils.unpack_tuple(builder, values, count)
         for i, value in enumerate(others, 1):  # indexing would need local memory
-            result = builder.select(builder.icmp_signed("==", chosen, _I32(i)), value, result)
+            result = builder.select(builder.icmp_signed(">=", chosen, number(i)), value, result)
         return result
 
     kind = _alike(real, list(items))

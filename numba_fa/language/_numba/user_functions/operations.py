@@ -71,15 +71,14 @@ def _lower(context: Any, builder: Any, sig: Any, args: Any) -> Any:
 
 
 def ptx(builder: Any, instruction: str, *operands: Any) -> Any:
-    """An integer instruction, which LLVM may merge and hoist but not take apart.
+    """An instruction on integers of one width, which LLVM may merge and hoist but not take apart.
 
     Of a minimum it would make a comparison, and then copy the kernel's loop for each outcome.
-    The result is as wide as the last operand.
     """
-    kinds, count = [x.type for x in operands], len(operands) + 1
+    kind, count = operands[0].type, len(operands) + 1
     text = f"{instruction} {', '.join(f'${i}' for i in range(count))};"
-    constraints = "=" + ",".join("r" if x.width == 32 else "l" for x in (kinds[-1], *kinds))
-    code = ir.InlineAsm(ir.FunctionType(kinds[-1], kinds), text, constraints)
+    constraints = "=" + ",".join(("r" if kind.width == 32 else "l") * count)
+    code = ir.InlineAsm(ir.FunctionType(kind, [kind] * len(operands)), text, constraints)
     return builder.call(code, operands, attrs=("readnone", "nounwind"))
 
 
