@@ -24,7 +24,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 TUTORIAL = sorted((DOCS / "tutorial").glob("*.md"))
-PAGES = TUTORIAL + [x for x in (DOCS / "simulator.md", DOCS / "ladder.md") if x.exists()]
+PAGES = TUTORIAL + [DOCS / f"{name}.md" for name in ("simulator", "ladder", "masks", "serving")]
 
 NEEDS = {
     "<!-- needs a GPU -->": pytest.mark.gpu,
