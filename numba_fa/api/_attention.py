@@ -77,7 +77,10 @@ def attention(
     )
     if block_summary is not None:
         options, mask = use_summary(block_summary, arrays, options, mask)
-    options = gather(arrays, options, key_range, mask, bias, alibi_slopes, sinks, out)
+    # A plain call is so quick that even looking through nothing would show.
+    has_no_arrays = key_range is mask is bias is alibi_slopes is sinks is out is None
+    if not (has_no_arrays and window is None and score_mod is options.mask_mod is None):
+        options = gather(arrays, options, key_range, mask, bias, alibi_slopes, sinks, out)
     return attend(arrays, options, stream, backend)
 
 

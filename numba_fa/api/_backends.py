@@ -82,7 +82,7 @@ def make_job(
 
     if layouts[given[0]].device != HOST:
         plan = planner(layouts, describe_device(device))
-        return Job((*results, *plan.scratch), prepare(plan.work, device))
+        return Job((*results, *plan.scratch), prepare(plan.work, device), len(plan.scratch))
     moved = {name: dense_on(device, layout) for name, layout in layouts.items()}
     plan = planner(moved, describe_device(device))
     read = [name in given and name != "out" for name in layouts]

@@ -12,7 +12,7 @@ from ..config._gpu import Gpu
 from ..config._specialisation import CELL_TOKENS
 from ._backends import FALLBACK, check_fallback_elements, choose_backend, make_job, warn_of_fallback
 from ._buffers import Buffers, Plan
-from ._call import MaskMod, gather
+from ._call import MaskMod, capture_mod, gather
 from ._checks import check_request
 from ._extra_checks import summary_key
 from ._options import Axes, Backend, Options, check_layout
@@ -31,6 +31,7 @@ class BlockSummary:
     mask_mod: MaskMod | None
     _words: Any = field(repr=False)
     _key: tuple[object, ...] = field(repr=False)
+    _captured: dict[str, Any] = field(repr=False)
 
 
 def block_summary(
@@ -57,7 +58,8 @@ def block_summary(
     key, job = _plan(where, tuple(arrays), options, *operands.descriptions)
     if where[0] == FALLBACK:
         warn_of_fallback(depth=1)
-    return BlockSummary(mask, mask_mod, operands.run(job)[0], key)
+    captured = {name: x for name, x in arrays.items() if name.startswith("mask_mod")}
+    return BlockSummary(mask, mask_mod, operands.run(job)[0], key, captured)
 
 
 def use_summary(
@@ -74,6 +76,10 @@ def use_summary(
                 f"{name} is not the one that block_summary was made of; leave it out, since a "
                 "summary brings its own"
             )
+    if summary._captured:
+        for name, array in capture_mod("mask_mod", summary.mask_mod)[1].items():
+            if array is not summary._captured.get(name):
+                raise ValueError(f"{name} is not the array that block_summary read; make a new one")
     arrays["block_summary"] = summary._words
     return options._replace(mask_mod=summary.mask_mod, summarised=summary._key), summary.mask
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..arrays._layout import HOST, overlap
 from ..arrays._library import Job
 from ..arrays._operands import Operands, library_of
-from ..language.user_functions import capture
+from ..language.user_functions import Snapshot, capture
 from ._backends import FALLBACK, check_fallback_size, choose_backend, make_job, warn_of_fallback
 from ._checks import check_request
 from ._device_values import with_checks
@@ -29,17 +29,24 @@ def gather(arrays: dict[str, Any], options: Options, *optional: Any) -> Options:
     if options.window is not None:  # the cache of plans would not look at the types inside it
         options = options._replace(window=check_window(options.window))
     if options.score_mod is not None:
-        snapshot, captured = capture(options.score_mod, "score_mod", ("score", *_INDICES))
+        snapshot, captured = capture_mod("score_mod", options.score_mod)
         options = options._replace(score_mod=snapshot)
         arrays |= captured
     if options.mask_mod is not None:
-        snapshot, captured = capture(options.mask_mod, "mask_mod", _INDICES)
+        snapshot, captured = capture_mod("mask_mod", options.mask_mod)
         options = options._replace(mask_mod=snapshot)
         arrays |= captured
     for i, array in enumerate(optional):
         if array is not None:
             arrays[OPTIONAL_ARRAYS[i]] = array
     return options
+
+
+def capture_mod(name: str, function: Any) -> tuple[Snapshot, dict[str, Any]]:
+    try:
+        return capture(function, name, _INDICES if name == "mask_mod" else ("score", *_INDICES))
+    except (AttributeError, NameError) as error:
+        raise TypeError(f"{name} reads something that does not exist: {error}") from None
 
 
 def attend(arrays: dict[str, Any], options: Options, stream: Any, backend: Any) -> Any:

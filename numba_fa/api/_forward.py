@@ -74,7 +74,9 @@ def choose_config(request: Request, gpu: Gpu) -> tuple[Specialisation, int]:
     if not (decodes or request.is_cached):
         return config, 1
     splits = count_splits(request, config, gpu, _schedule(request, config, gpu, 1).tasks())
-    return replace(config, splits_keys=decodes or splits > 1), splits
+    # Even a single split ends at the last key that a query sees. Later pages may not exist.
+    ends_early = request.is_paged and request.top_left
+    return replace(config, splits_keys=decodes or splits > 1 or ends_early), splits
 
 
 def _attention(

@@ -71,11 +71,8 @@ def numba_kernel(
     from ..runtime._driver import describe_device
 
     gpu = describe_device(device)
-    launches, specialisation = (
-        plan_forward(request, gpu).work.launches,
-        choose_config(request, gpu)[0],
-    )
-    if len(launches) != 1:
+    (launches, _, _), scratch = plan_forward(request, gpu)
+    if len(launches) != 1 or scratch:
         raise ValueError(
             f"q is {request.q.shape} and v is {request.v.shape}, which is not one launch; pass "
             'non-empty arrays that the kernel can use in place, or use KernelConfig("simple"). '
@@ -97,7 +94,7 @@ def numba_kernel(
         chosen.threads,
         chosen.shared_bytes,
         (chosen, problem),
-        specialisation.as_kernel_config(),
+        choose_config(request, gpu)[0].as_kernel_config(),
         results[0],
         results[1] if return_lse else None,
         operands,

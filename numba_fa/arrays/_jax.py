@@ -17,6 +17,8 @@ from ._protocols import DLPack
 
 
 class Jax(Library):
+    looks_after_graphs = True
+
     def describe(self, array: Any, name: str, stream: int) -> tuple[int, Description, Any]:
         device = _device(array, name)
         if device.platform == "cpu":

@@ -15,11 +15,15 @@ class Job:
 
     new_arrays: tuple[Layout, ...]  # results, then scratch; all contiguous
     run: Runner
+    scratch: int = 0  # how many of the new arrays
 
 
 class Library:
     has_current_stream = False
     """Whether the library keeps one stream per device, rather than each array its own."""
+
+    looks_after_graphs = False
+    """Whether memory that it allocates while a CUDA graph is captured stays that graph's."""
 
     def describe(self, array: Any, name: str, stream: int) -> tuple[int, Description, Any]:
         """The address, the layout, and an object that keeps the memory alive.

@@ -85,6 +85,14 @@ class Operands:
 
     def run(self, job: Job) -> list[Any]:
         """Start `job`, and return its new arrays."""
+        made = self._run(job)
+        if job.scratch and not self.library.looks_after_graphs and self.device != HOST:
+            from ..runtime._loans import keep_if_captured
+
+            keep_if_captured(made[-job.scratch :], self.device, self.stream)
+        return made
+
+    def _run(self, job: Job) -> list[Any]:
         if self._chosen_stream is None and not (self._other_streams or self._borrows):
             return self.library.run(job, self._arrays, self.addresses, self.stream)
 

@@ -19,6 +19,7 @@ _current_stream = getattr(
 
 class Torch(Library):
     has_current_stream = True
+    looks_after_graphs = True
 
     def describe(self, array: Any, name: str, stream: int) -> tuple[int, Description, Any]:
         if (array.requires_grad and torch.is_grad_enabled()) or (

@@ -87,6 +87,11 @@ class Specialisation(Variant, Precision):
         return self.block_k // 16
 
     @cached_property
+    def aligns_to_pages(self) -> bool:
+        """Blocks start on multiples of `PAGE_ROWS`. "simple" looks up the page of every value."""
+        return self.paged and self.kernel != "simple"
+
+    @cached_property
     def summary_rows(self) -> int:
         """The most that a task's queries can touch."""
         is_aligned = self.block_q % CELL_TOKENS == 0 and not self.packs_heads

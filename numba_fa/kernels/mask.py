@@ -74,7 +74,7 @@ class Mask(NamedTuple):
 
     def _block_start(self, config: Specialisation, sequence: Sequence, token: int) -> int:
         start = self.start(config, sequence, token)
-        return int32(start // PAGE_ROWS * PAGE_ROWS) if config.paged else start
+        return int32(start // PAGE_ROWS * PAGE_ROWS) if config.aligns_to_pages else start
 
     # ---- For a warp's scores, whose corner is at `first_query` and `first_key` ----
 

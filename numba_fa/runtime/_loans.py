@@ -1,4 +1,4 @@
-"""Keeps borrowed arrays alive while kernels use them.
+"""Keeps arrays alive while kernels use them.
 
 DLPack orders the producer's work before ours, but has no way to order ours before the producer's
 next use of the memory. So the array is not given back until the kernels have finished.
@@ -14,6 +14,7 @@ from ._driver import checked, on_device
 
 _lock = threading.Lock()
 _loans: deque[tuple[Any, Any]] = deque()  # an event, and what must live until it
+_in_graphs: list[Any] = []
 
 
 def keep_until_done(owners: Any, device: int, stream: int) -> None:
@@ -26,3 +27,10 @@ def keep_until_done(owners: Any, device: int, stream: int) -> None:
         event = checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
         checked(driver.cuEventRecord(event, stream))
         _loans.append((event, owners))
+
+
+def keep_if_captured(scratch: Any, device: int, stream: int) -> None:
+    """A graph writes to its scratch memory in every replay, and nobody else knows of it."""
+    with on_device(device):
+        if checked(driver.cuStreamIsCapturing(stream)):
+            _in_graphs.append(scratch)

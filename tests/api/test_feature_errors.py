@@ -244,3 +244,18 @@ OUT, LSE = zeros(2, 3, 4, 8), zeros(2, 4, 3, dtype=np.float32)
 def test_parts_that_cannot_be_merged(outs, lses, error, name):
     with pytest.raises(error, match=name):
         numba_fa.merge_attention(outs, lses, backend="simulator")
+
+
+def test_a_block_summary_notices_that_its_function_reads_another_array():
+    shown = np.ones(5, bool)
+    q, k = zeros(1, 3, 1, 8), zeros(1, 5, 1, 8)
+    options = {"mask_mod": lambda b, h, i, j: shown[j], "backend": "simulator"}
+    summary = numba_fa.block_summary(q, k, **options)
+    shown = ~shown
+    with pytest.raises(ValueError, match="shown is not the array that block_summary read"):
+        numba_fa.attention(q, k, k, block_summary=summary, backend="simulator")
+
+
+def test_a_function_that_reads_a_missing_attribute():
+    changes = {"score_mod": lambda s, b, h, i, j: s * pytest.no_such_thing}
+    assert_refused(dense, changes, TypeError, "score_mod")

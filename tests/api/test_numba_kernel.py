@@ -31,6 +31,21 @@ def test_launch_and_inspect(kernel):
 
 
 @pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:.*Grid size")
+def test_takes_masks_and_functions(cupy):
+    host = random_qkv(3, 700, heads=2)
+    shown, table = np.arange(700) % 300 < 40, np.float32([1, -2])
+    arrays, on_gpu = [cupy.asarray(x) for x in host], cupy.asarray(table)
+    made = numba_fa.numba_kernel(
+        *arrays,
+        block_summary=numba_fa.block_summary(*arrays[:2], mask=cupy.asarray(shown)),
+        score_mod=lambda s, b, h, i, j: s * on_gpu[h],
+    )
+    made.dispatcher[made.blocks, made.threads, 0, made.shared_bytes](*made.arguments)
+    assert_accurate(made.out.get(), *host, mask=shown, score_mod=lambda s, b, h, i, j: s * table[h])
+
+
+@pytest.mark.gpu
 def test_refuses_arrays_that_need_a_copy(cupy):
     x = cupy.zeros((1, 4, 1, 32), np.float16)[..., ::2]
     with pytest.raises(ValueError, match="in place"):

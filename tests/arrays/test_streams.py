@@ -143,6 +143,21 @@ def test_a_cupy_graph(cupy):
         assert_accurate(out.get(), -host[0], *host[1:])
 
 
+def test_a_cupy_graph_keeps_its_scratch_memory(cupy):
+    host = random_qkv(1, 1024, dim=64)
+    q, k, v = map(cupy.asarray, host)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        out = numba_fa.attention(q, k, v)  # splits its keys, and leaves the pool a block for that
+        stream.begin_capture()
+        numba_fa.attention(q, k, v, out=out)
+        graph = stream.end_capture()
+        later = [cupy.full(size, 7, np.int32) for size in (64, 264, 264, 384)]
+        q *= -1
+        graph.launch(stream)
+        assert_accurate(out.get(), -host[0], *host[1:])
+        assert all((x.get() == 7).all() for x in later)
+
+
 def test_new_threads_share_one_plan(cupy):
     inputs = [list(map(cupy.asarray, random_qkv(64, 64, dim=48, seed=i))) for i in range(8)]
     outs = cupy.zeros((8, 100, *inputs[0][0].shape), np.float16)

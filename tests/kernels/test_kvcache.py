@@ -99,6 +99,20 @@ def test_table_entries_that_no_query_sees(backend, kernel, unused):
     check_kvcache(backend, **call, window=(70, 0), num_splits=1, config=config)
 
 
+def test_table_entries_past_a_top_left_diagonal(backend, kernel):
+    call = random_cache(17, [48], 48, page_size=16)
+    call["block_table"][0, 2] = -1
+    config = replace(small_config(kernel), block_k=64)
+    check_kvcache(backend, **call, causal="top_left", num_splits=1, config=config)
+
+
+@pytest.mark.parametrize("block_k", [8, 24])
+def test_splits_that_start_inside_a_page(backend, block_k):
+    call = random_cache(1, [64], 64, page_size=16)
+    config = replace(small_config("simple"), block_k=block_k)
+    check_kvcache(backend, **call, num_splits=4, config=config)
+
+
 def test_shared_pages(backend, kernel):
     call = random_cache(1, [40, 32, 35], 48, new=1, page_size=16)
     call["block_table"][1:, :2] = call["block_table"][0, :2]
