@@ -94,6 +94,20 @@ def on_device(device: int) -> Iterator[None]:
         driver.cuCtxPopCurrent()
 
 
+@contextmanager
+def relaxed_capture() -> Iterator[None]:
+    """Let this thread free memory and graphs without spoiling a CUDA graph that is being captured.
+
+    A compile sets off Python's garbage collector, which frees whatever other code has dropped.
+    """
+    relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    before = checked(driver.cuThreadExchangeStreamCaptureMode(relaxed))
+    try:
+        yield
+    finally:
+        driver.cuThreadExchangeStreamCaptureMode(before)
+
+
 def kernel_name(cubin: bytes) -> bytes:
     """From the section that holds its parameters. Drivers before 12.4 cannot list a module."""
     return re.findall(rb"\.nv\.constant0\.([^\0]+)", cubin)[0]

@@ -130,6 +130,23 @@ def test_a_cuda_graph_replays_on_new_values(torch, kernel, dim):
     assert torch.equal(out, numba_fa.attention(q, k, v, **options))
 
 
+def test_garbage_that_a_compile_collects_does_not_spoil_a_capture(cupy, torch, monkeypatch):
+    from numba_fa.api import _call
+    from numba_fa.runtime import _backend
+
+    dropped, get_cubin = [cupy.cuda.Memory(1024)], _backend.get_cubin
+    monkeypatch.setattr(_backend, "get_cubin", lambda *key: dropped.clear() or get_cubin(*key))
+    monkeypatch.setattr(_backend, "_functions", {})
+    _call._plan.cache_clear()
+    host = random_qkv(100, 100, dim=64)
+    inputs, graph = [torch.from_numpy(x).cuda() for x in host], torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = numba_fa.attention(*inputs)
+    graph.replay()
+    assert not dropped
+    assert_accurate(out.cpu().numpy(), *host)
+
+
 def test_a_cupy_graph(cupy):
     host = random_qkv(100, 100, dim=64)
     q, k, v = map(cupy.asarray, host)
