@@ -159,7 +159,8 @@ def test_varlen_rows_past_the_end():
     out, lse = reference.attention_varlen(*arrays, sinks=[1.0], return_lse=True)
     assert np.isfinite(out).all()
     assert not out[2:].any()
-    assert (lse[:, 2:] == -np.inf).all()
+    assert (lse[:, 2:] == 1).all()  # like any row that sees no key, they have only their sink
+    assert (reference.attention_varlen(*arrays, return_lse=True)[1][:, 2:] == -np.inf).all()
 
 
 def test_full_sequences_equal_a_dense_batch():

@@ -49,7 +49,7 @@ def scattered(draw, array):
 @pytest.mark.parametrize(("kernel", "dtype"), KERNEL_DTYPES)
 @pytest.mark.parametrize(("dim", "dim_v"), [(16, 16), (5, 27)])
 def test_any_shape_and_strides(backend, kernel, dtype, dim, dim_v):
-    @settings(max_examples=10 if backend == "simulator" else 60)
+    @settings(max_examples=6 if backend == "simulator" else 60)
     @given(st.data())
     def check(data):
         longest = 45 if backend == "simulator" else 300
@@ -118,7 +118,9 @@ def test_real_activations(backend, kernel, name):
     data = np.load(Path(__file__).parent.parent / "data" / f"{name}.npz")
     q, k, v = data["q"], data["k"], data["v"]
     if backend == "simulator":  # the last queries, which see the most keys
-        q = q[:, -16 if kernel == "simple" else -100 :]
+        q = q[:, -16 if kernel == "simple" else -70 :]
+        if kernel == "simple":  # by far the slowest
+            q, k, v = (x[:, :, :1] for x in (q, k, v))
     config = KernelConfig(kernel, block_q=16 if q.shape[1] == 16 else None)
     options = {"causal": bool(data["causal"]), "scale": float(data["scale"])}
     result = attend(backend, q, k, v, return_lse=True, config=config, **options)

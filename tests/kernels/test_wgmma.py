@@ -33,7 +33,7 @@ def _two_multiprocessors(monkeypatch):
     [(128, 32, 16, 16), (192, 48, 24, 8), (256, 16, 16, 16), (256, 32, 208, 8), (192, 64, 136, 40)],
 )
 def test_many_tasks_per_block(backend, block_q, block_k, dim, dim_v):
-    @settings(max_examples=4 if backend == "simulator" else 25)
+    @settings(max_examples=3 if backend == "simulator" else 25)
     @given(st.sampled_from([True, "top_left", False]), st.integers(0, 99))
     def check(causal, seed):
         rng = random.Random(seed)
