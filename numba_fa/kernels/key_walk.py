@@ -39,9 +39,7 @@ class KeyWalk(NamedTuple):
         """That of the next block in which anything may be seen."""
         step = self.config.block_k
         if not (self.config.descending_keys or self.config.patterned):
-            return (
-                key + step
-            )  # not narrowed: the compiler then steps the addresses, and spills less
+            return key + step  # narrowing it makes the compiler spill
         if not self.config.descending_keys:
             return self.mask.next_seen(self.config, self.task, key + step, self.end)
         key = int32(key - step)

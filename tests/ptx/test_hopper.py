@@ -45,6 +45,8 @@ class Boxes(NamedTuple):
     target: ElementPointer
     column: Int32
     token: Int32
+    head: Int32 = 1
+    batch: Int32 = 2
 
 
 def tma_kernel(config: Product, boxes: Boxes):
@@ -54,7 +56,8 @@ def tma_kernel(config: Product, boxes: Boxes):
         hopper.mbarrier_init(barrier, 1)
         hopper.fence_mbarrier_init()
         hopper.mbarrier_arrive_expect(barrier, 2 * 24 * 64)
-        hopper.tma_load(shared, address_of(boxes.source), boxes.column, boxes.token, 1, 2, barrier)
+        source = address_of(boxes.source)
+        hopper.tma_load(shared, source, boxes.column, boxes.token, boxes.head, boxes.batch, barrier)
     sync_block()
     while not hopper.mbarrier_try_wait(barrier, 0):
         pass
@@ -75,31 +78,14 @@ def test_tma_swizzles_and_fills_with_zeros(backend, column, token):
     np.testing.assert_array_equal(target, chunks[row, chunk ^ row % 8])
 
 
-def clipped_tma_kernel(config: Product, boxes: Boxes):
-    """`boxes.column` tokens of 128 bytes, from `boxes.token` on."""
-    shared = shared_memory(np.uint16)
-    barrier = reinterpret(ptr(shared, 5 * BOX), np.uint64)
-    if thread_index() == 0:
-        hopper.mbarrier_init(barrier, 1)
-        hopper.fence_mbarrier_init()
-        hopper.mbarrier_arrive_expect(barrier, 2 * 24 * 64)
-        skipped = 24 - boxes.column
-        offset = 8 * (boxes.token - skipped)
-        low, high = offset & 0x3FFFFFFF, offset >> 30 & 0x3FFFFFFF
-        hopper.tma_load(shared, address_of(boxes.source), 0, skipped, low, high, barrier)
-    sync_block()
-    while not hopper.mbarrier_try_wait(barrier, 0):
-        pass
-    for i in range(thread_index(), 24 * 32, 128):
-        boxes.target[i] = reinterpret(shared, np.uint32)[i]
-
-
 @pytest.mark.parametrize(("token", "count"), [(0, 24), (0, 1), (3, 7), (20, 10), (0, 0), (30, 0)])
 def test_a_clipped_box_ends_at_any_token(backend, token, count):
     source = np.arange(1, 1 + 30 * 64, dtype=np.uint16).reshape(30, 64)
     target = np.ones((24, 8, 8), np.uint16)
-    boxes = Boxes(clipped_map(0, 64, 128, 24), 0, 1, count, token)
-    run_kernel(backend, clipped_tma_kernel, Product(), boxes, [source, target])
+    skipped = 24 - count
+    high, low = divmod(8 * (token - skipped) % 2**60, 2**30)  # the offset, in chunks of 16 bytes
+    boxes = Boxes(clipped_map(0, 64, 128, 24), 0, 1, 0, skipped, low, high)
+    run_kernel(backend, tma_kernel, Product(), boxes, [source, target])
 
     chunks = np.pad(source[token : token + count], [(0, 24 - count), (0, 0)]).reshape(24, 8, 8)
     row, chunk = np.indices((24, 8))
