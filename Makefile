@@ -18,7 +18,7 @@ demo: .venv/has-$(GPU_EXTRA)
 	$(BIN)/python -m numba_fa demo
 
 test: .venv/has-$(COMPILER_EXTRA) .venv/has-test
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

@@ -3,11 +3,16 @@
 A thread's *time* counts its arrivals at barriers. What it *knows* is, for every other thread, the
 last time of that thread that barriers have put before its present. A signal has a time too, for
 the copies that report to it. Threads and signals are both *agents*.
+
+The lanes of a warp mostly know the same. So they share one array, which is replaced and never
+changed, and a signal merges it once for all of them.
 """
 
+from functools import cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..language.threads import SimulationError, running
 
@@ -23,7 +28,7 @@ class Clock:
         self.block = block
         self.agent = agent
         self.time = 1
-        self.knows = np.zeros(threads + MOST_SIGNALS, np.int64)
+        self.knows = _no_knowledge(threads)
 
 
 class Signal:
@@ -34,23 +39,34 @@ class Signal:
             raise SimulationError(f"the simulator follows at most {MOST_SIGNALS} barriers a block")
         self.agent = threads + number
         self.time = 1
-        self._arrived = np.zeros(threads + MOST_SIGNALS, np.int64)
-        self._fired = self._arrived.copy()
+        self._fired = self._last_brought = _no_knowledge(threads)
+        self._arrived = self._fired.copy()
+        # What the last observer since the firing knew before, and after.
+        self._before = self._after = self._fired
 
     def arrive(self) -> None:
         clock = running_clock()
-        np.maximum(self._arrived, clock.knows, out=self._arrived)
+        if clock.knows is not self._last_brought:
+            self._last_brought = clock.knows
+            np.maximum(self._arrived, clock.knows, out=self._arrived)
         self._arrived[clock.agent] = clock.time
         clock.time += 1
 
     def fire(self) -> None:
         self._arrived[self.agent] = self.time
         self.time += 1
-        self._fired = self._arrived.copy()
+        self._before = self._after = self._fired = self._arrived.copy()
 
     def observe(self) -> None:
-        knows = running_clock().knows
-        np.maximum(knows, self._fired, out=knows)
+        clock = running_clock()
+        if clock.knows is not self._before:
+            self._before, self._after = clock.knows, np.maximum(clock.knows, self._fired)
+        clock.knows = self._after
+
+
+@cache
+def _no_knowledge(threads: int) -> NDArray[np.int64]:
+    return np.zeros(threads + MOST_SIGNALS, np.int64)
 
 
 def running_clock() -> Clock:

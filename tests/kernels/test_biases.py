@@ -15,6 +15,7 @@ from ..support import (
     random_qkv,
     small_config,
 )
+from .cases import cases
 
 BIASES = {
     "keys": lambda: random_floats(21),
@@ -79,8 +80,11 @@ def test_bias_slopes_and_sinks_have_a_dtype_of_their_own(backend, dtype):
     check_attention(backend, q, k, v, config=small_config("mma"), **options)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(18, 40), (40, 18)])
-@pytest.mark.parametrize("per_batch", [False, True])
+@cases(
+    ("queries", "keys", "per_batch"),
+    [(18, 40, False), (18, 40, True), (40, 18, False), (40, 18, True)],
+    not_simulated=[(18, 40, False), (40, 18, True)],
+)
 def test_alibi(backend, kernel, queries, keys, per_batch):
     q, k, v = random_qkv(queries, keys, batch=1 + per_batch, heads=2, kv_heads=1, dim=8)
     slopes = np.float32([[0.5, 0.03], [0, -0.1]]).T

@@ -5,6 +5,7 @@ a random half of the features and then the other half.
 """
 
 import random
+from itertools import product
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ from ..support import (
     random_varlen,
     small_config,
 )
+from .cases import cases
 from .test_variants import CONFIGS
 
 FEATURES = (
@@ -163,8 +165,11 @@ def run(entry, backend, config, features, dtype):
         entry(backend, config, Draw(seed, backend, config, features, dtype))
 
 
-@pytest.mark.parametrize("half", [0, 1])
-@pytest.mark.parametrize("config", CONFIGS, ids=repr)
+@cases(
+    ("config", "half"),
+    product(CONFIGS, [0, 1]),
+    not_simulated=[(CONFIGS[-2], 0), (CONFIGS[-1], 1)],  # "wgmma" again, with more warpgroups
+)
 @pytest.mark.parametrize("entry", [dense, varlen, kvcache])
 def test_any_combination(backend, entry, config, half):
     shuffled = random.Random(f"{entry.__name__} {config}").sample(FEATURES, len(FEATURES))

@@ -53,12 +53,15 @@ def paged(dtype, queries):
     return arrays | {"k": q[:, :, :2], "v": q[:, :, :2], "block_table": IDS[:, :256]}
 
 
-def compile_launches(arrays, kernel, gpu, **options):
+def plan_launches(arrays, kernel, gpu, **options):
     options = gather(arrays, Options(causal=True, config=KernelConfig(kernel), **options))
     request = check_request(list(arrays), Operands(arrays, None).descriptions, options)
-    for launch in plan_forward(request, GPUS[gpu]).work.launches:
-        compiled = get_compiled(launch.kernel, launch.config, GPUS[gpu].capability)
-        yield launch.config, _resources.count_opcodes(_resources.disassemble(compiled)), compiled
+    return plan_forward(request, GPUS[gpu]).work.launches
+
+
+def build(launch, gpu):
+    compiled = get_compiled(launch.kernel, launch.config, GPUS[gpu].capability)
+    return _resources.count_opcodes(_resources.disassemble(compiled)), compiled
 
 
 @pytest.mark.parametrize(
@@ -72,9 +75,10 @@ def compile_launches(arrays, kernel, gpu, **options):
     ids=["documents", "score_mod", "varlen", "paged"],
 )
 def test_wgmma_keeps_its_products_in_flight(arrays, options):
-    launches = compile_launches(dict(arrays), "wgmma", "sm_90", **options)
-    ((config, instructions, compiled),) = (x for x in launches if hasattr(x[0], "kernel"))
-    assert count(instructions, "HGMMA") == config.qk_steps + config.pv_steps
+    launches = plan_launches(dict(arrays), "wgmma", "sm_90", **options)
+    (launch,) = (x for x in launches if hasattr(x.config, "kernel"))
+    instructions, compiled = build(launch, "sm_90")
+    assert count(instructions, "HGMMA") == launch.config.qk_steps + launch.config.pv_steps
     assert not re.findall(r"C75\d\d.*", compiled.log)
     assert count(instructions, r"BRA\.DIV") == 0  # so ptxas knows that the warps stay converged
     assert not overwrites_its_queries(compiled)
@@ -83,9 +87,10 @@ def test_wgmma_keeps_its_products_in_flight(arrays, options):
 
 
 def test_decoding_stays_in_registers_and_in_float32():
-    launches = list(compile_launches(paged(bfloat16, 1), None, "sm_90"))
+    launches = plan_launches(paged(bfloat16, 1), None, "sm_90")
     assert len(launches) == 3  # append, attend and merge
-    for _, instructions, compiled in launches:
+    for launch in launches:
+        instructions, compiled = build(launch, "sm_90")
         assert not uses_float64(instructions)
         assert _resources.local_bytes(compiled) == 0
 
@@ -99,10 +104,9 @@ def test_everything_at_once(kernel, gpu, dtype):
     arrays |= {"mask": np.ones(4096, bool), "bias": np.zeros(4096, np.float16)}
     options = {"window": (99, 0), "softcap": 9, "num_splits": 2}
     functions = {"score_mod": relative_bias, "mask_mod": same_document}
-    launches = compile_launches(arrays, kernel, gpu, **options, **functions)
-    in_float64 = [uses_float64(instructions) for _, instructions, _ in launches]
-    assert in_float64 == [
-        False,
-        False,
-        *[dtype == np.float64] * 2,
-    ]  # append, summary, attend, merge
+    launches = plan_launches(arrays, kernel, gpu, **options, **functions)
+    append, summary, attend, merge = (build(launch, gpu)[0] for launch in launches)
+    assert not uses_float64(append)
+    assert not uses_float64(summary)
+    assert uses_float64(attend) == uses_float64(merge) == (dtype == np.float64)
+    assert (count(attend, "HMMA|LDSM|LDGSTS") > 0) == (kernel == "mma")

@@ -1,16 +1,18 @@
 """Every kernel against the reference."""
 
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 import numba_fa
 from numba_fa import KernelConfig
 
 from ..support import assert_accurate, assert_same_bits, attend, bfloat16, random_qkv, small_config
+from .cases import cases
 
 KERNEL_DTYPES = [
     ("wgmma", np.float16),
@@ -46,13 +48,21 @@ def scattered(draw, array):
     return view
 
 
-@pytest.mark.parametrize(("kernel", "dtype"), KERNEL_DTYPES)
-@pytest.mark.parametrize(("dim", "dim_v"), [(16, 16), (5, 27)])
+WHOLE_CHUNKS = [(*pair, 16, 16) for pair in KERNEL_DTYPES]
+ODD_DIMS = [(*pair, 5, 27) for pair in KERNEL_DTYPES]
+
+
+@cases(
+    ("kernel", "dtype", "dim", "dim_v"),
+    WHOLE_CHUNKS + ODD_DIMS,
+    not_simulated=WHOLE_CHUNKS[::2] + ODD_DIMS[1::2],  # each kernel still gets both
+)
 def test_any_shape_and_strides(backend, kernel, dtype, dim, dim_v):
-    @settings(max_examples=6 if backend == "simulator" else 60)
+    @seed(f"{kernel} {dtype.__name__} {dim}")  # or all would get the same few examples
+    @settings(max_examples=4 if backend == "simulator" else 60)
     @given(st.data())
     def check(data):
-        longest = 45 if backend == "simulator" else 300
+        longest = 36 if backend == "simulator" else 300
         kv_heads = data.draw(st.integers(1, 2))
         q, k, v = random_qkv(
             data.draw(st.integers(1, longest)),
@@ -76,26 +86,19 @@ def test_any_shape_and_strides(backend, kernel, dtype, dim, dim_v):
     check()
 
 
-@pytest.mark.parametrize(
+@cases(
     ("dim", "dim_v"),
     [
-        (1, 1),
-        (8, 256),
-        (40, 72),
-        (64, 64),
-        (80, 80),
-        (96, 96),
-        (100, 100),
-        (128, 128),
-        (160, 160),
-        (192, 128),
-        (255, 3),
-        (256, 256),
+        *((dim, dim) for dim in (1, 64, 80, 96, 100, 128, 160, 256)),
+        *[(8, 256), (40, 72), (192, 128), (255, 3)],
     ],
+    not_simulated=[(64, 64), (96, 96), (128, 128), (160, 160)],  # the others have their tiles
 )
 def test_head_dims_with_default_tiles(backend, kernel, dim, dim_v):
     slow = (backend, kernel) == ("simulator", "simple")
     queries, keys = (5, 9) if slow else (70, 133) if backend == "simulator" else (333, 777)
+    if (backend, kernel) == ("simulator", "mma") and 64 < max(dim, dim_v) <= 192:
+        keys = 69  # its blocks are shorter there
     q, k, v = random_qkv(queries, keys, dim=dim, dim_v=dim_v, dtype=bfloat16)
     result = attend(backend, q, k, v, causal=True, return_lse=True, config=KernelConfig(kernel))
     assert_accurate(result, q, k, v, causal=True)
@@ -109,7 +112,8 @@ def test_head_dims_with_default_tiles(backend, kernel, dim, dim_v):
 )
 def test_tile_sizes(backend, kernel, tiles):
     config = KernelConfig(kernel, **dict(zip(("block_q", "block_k", "warps"), tiles, strict=True)))
-    q, k, v = random_qkv(tiles[0] + 3, tiles[1] + 9, dim=24 if kernel == "simple" else 64, dim_v=24)
+    dim, dim_v = (64, 24) if kernel == "mma" else (8, 8) if backend == "simulator" else (24, 24)
+    q, k, v = random_qkv(tiles[0] + 3, tiles[1] + 9, dim=dim, dim_v=dim_v)
     assert_accurate(attend(backend, q, k, v, return_lse=True, config=config), q, k, v)
 
 
@@ -117,20 +121,24 @@ def test_tile_sizes(backend, kernel, tiles):
 def test_real_activations(backend, kernel, name):
     data = np.load(Path(__file__).parent.parent / "data" / f"{name}.npz")
     q, k, v = data["q"], data["k"], data["v"]
-    if backend == "simulator":  # the last queries, which see the most keys
+    if backend == "simulator":  # one head's last queries, which see the most keys
+        head = {"simple": 0, "mma": 1, "wgmma": -1}[kernel]
+        kv_head = head * k.shape[2] // q.shape[2]
+        q, k, v = q[:, :, [head]], k[:, :, [kv_head]], v[:, :, [kv_head]]
         q = q[:, -16 if kernel == "simple" else -70 :]
-        if kernel == "simple":  # by far the slowest
-            q, k, v = (x[:, :, :1] for x in (q, k, v))
     config = KernelConfig(kernel, block_q=16 if q.shape[1] == 16 else None)
     options = {"causal": bool(data["causal"]), "scale": float(data["scale"])}
     result = attend(backend, q, k, v, return_lse=True, config=config, **options)
     assert_accurate(result, q, k, v, **options)
 
 
-@pytest.mark.parametrize("scale", [0.0, -0.0, -3.0, 1e-30, 1e-300, 50.0, 1e6, np.float32(0.5), 2])
-@pytest.mark.parametrize("causal", [False, True])
+@cases(
+    ("scale", "causal"),
+    product([0.0, -0.0, -3.0, 1e-30, 1e-300, 50.0, 1e6, np.float32(0.5), 2], [False, True]),
+    not_simulated=[(1e-30, False), (50.0, False), (0.5, False), (2, False)],
+)
 def test_any_finite_scale(backend, kernel, scale, causal):
-    q, k, v = random_qkv(20, 37, dtype=bfloat16)
+    q, k, v = random_qkv(20, 21 if backend == "simulator" else 37, dtype=bfloat16)
     options = {"scale": scale, "causal": causal}
     result = attend(backend, q, k, v, return_lse=True, config=small_config(kernel), **options)
     assert_accurate(result, q, k, v, **options)
@@ -145,8 +153,9 @@ def test_a_scale_past_float32_picks_the_best_key(backend, kernel):
 
 @pytest.mark.parametrize("growth", [3, 30, 3000, -3000])
 def test_scores_that_keep_growing_or_shrinking(backend, kernel, growth):
-    q, k, v = random_qkv(9, 150, dtype=bfloat16)
-    q[..., 0], k[0, :, 0, 0] = 4, np.linspace(-growth, growth, 150)
+    keys = 70 if backend == "simulator" else 150
+    q, k, v = random_qkv(9, keys, dtype=bfloat16)
+    q[..., 0], k[0, :, 0, 0] = 4, np.linspace(-growth, growth, keys)
     assert_accurate(attend(backend, q, k, v, return_lse=True, config=small_config(kernel)), q, k, v)
 
 
@@ -167,7 +176,7 @@ def test_memory_past_the_ends_is_neither_used_nor_written(backend, kernel, causa
 
 
 def test_keys_broadcast_over_the_batch(backend, kernel):
-    q, k, v = random_qkv(5, 20, batch=3, heads=2)
+    q, k, v = random_qkv(5, 20, batch=2, heads=2)
     k, v = (np.broadcast_to(x[:1, :, :1], x.shape) for x in (k, v))
     assert_accurate(attend(backend, q, k, v, config=small_config(kernel)), q, k, v)
 

@@ -22,6 +22,7 @@ from ..support import (
     random_varlen,
     small_config,
 )
+from .cases import cases
 
 LOWEST, HIGHEST = -(2**31), 2**31 - 1
 
@@ -48,8 +49,11 @@ def check_that_only_sequence_0_counts(backend, call, **options):
         assert_same_bits(call[name], expected[name])
 
 
-@pytest.mark.parametrize("page_size", [None, 16])
-@pytest.mark.parametrize(("queries", "num_splits"), [(1, 2), (20, 1)])
+@cases(
+    ("page_size", "queries", "num_splits"),
+    [(None, 1, 2), (None, 20, 1), (16, 1, 2), (16, 20, 1)],
+    not_simulated=[(None, 1, 2)],
+)
 def test_garbage_cache_lengths(backend, kernel, page_size, queries, num_splits):
     call = random_cache(queries, [20] * 6, 32, new=1, page_size=page_size)
     call["cache_seqlens"][1:] = 32, 33, -1, HIGHEST, LOWEST  # the first of these is a full cache

@@ -83,7 +83,8 @@ def test_a_nan_key_spoils_the_rows_that_see_it(backend, kernel, key):
 
 def test_a_view_one_element_into_its_buffer(backend, kernel):
     shape = {"batch": 6, "heads": 4, "dim": 64} if backend == "cuda" else {"batch": 2}
-    aligned = random_qkv(64, 64, **shape)
+    tokens = 64 if backend == "cuda" else 20
+    aligned = random_qkv(tokens, tokens, **shape)
     shifted = [np.append(x.dtype.type(0), x)[1:].reshape(x.shape) for x in aligned]
     assert all(x.ctypes.data % 16 == 2 for x in shifted)
     config = KernelConfig(kernel)

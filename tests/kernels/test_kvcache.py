@@ -1,6 +1,7 @@
 """Contiguous and paged caches, appending, and keys split across blocks."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from ..support import (
     random_qkv,
     small_config,
 )
+from .cases import cases
 
 both_caches = pytest.mark.parametrize("page_size", [None, 16], ids=["contiguous", "paged"])
 
@@ -34,8 +36,11 @@ def test_nan_in_unused_slots_gives_the_same_as_zeros(backend, kernel, page_size)
     assert_same_bits(out, attend_with_kvcache(backend, **call | zeroed, **causal(kernel)))
 
 
-@both_caches
-@pytest.mark.parametrize(("queries", "new"), [(1, 1), (20, 20), (2, 20)])
+@cases(
+    ("page_size", "queries", "new"),
+    [(page_size, *sizes) for page_size, sizes in product([None, 16], [(1, 1), (20, 20), (2, 20)])],
+    not_simulated=[(16, 20, 20), (None, 2, 20)],
+)
 def test_appending(backend, kernel, page_size, queries, new):
     lengths = [0, 15, 48 - new]
     call = random_cache(queries, lengths, 48, new=new, page_size=page_size)
@@ -55,6 +60,7 @@ def test_decoding_token_by_token_equals_one_causal_call(backend, kernel):
     assert_accurate(np.concatenate(outs, axis=1), q, k, v, causal=True)
 
 
+@pytest.mark.usefixtures("two_multiprocessors")
 @pytest.mark.parametrize(("group", "queries"), [(3, 1), (7, 5), (3, 16)])
 def test_groups_of_heads_that_do_not_fill_a_tile(backend, kernel, group, queries):
     call = random_cache(queries, [19], 32, heads=2 * group, kv_heads=2)

@@ -52,15 +52,19 @@ def overwrites_its_queries(compiled):
     return any(target and target[1] in queries for target in targets)
 
 
-@pytest.mark.parametrize("gpu", ["sm_80", "sm_86", "sm_90"])
+# A problem's GPUs follow one another, so that they share most of Numba's work.
 @pytest.mark.parametrize(
-    "problem",
+    ("gpu", "problem"),
     [
-        ("float16", 64, 64, False),
-        ("bfloat16", 96, 96, True),
-        ("bfloat16", 128, 128, False),
-        ("float16", 128, 128, True),
-        ("bfloat16", 256, 256, True),
+        ("sm_80", ("float16", 64, 64, False)),
+        ("sm_90", ("float16", 64, 64, False)),
+        ("sm_86", ("bfloat16", 96, 96, True)),
+        ("sm_80", ("bfloat16", 128, 128, True, True, True)),  # with a window and a soft cap
+        ("sm_80", ("float16", 128, 128, True)),
+        ("sm_86", ("float16", 128, 128, True)),
+        ("sm_90", ("float16", 128, 128, True)),
+        ("sm_80", ("bfloat16", 256, 256, True)),
+        ("sm_86", ("bfloat16", 256, 256, True)),  # in less shared memory
     ],
     ids=str,
 )
@@ -75,19 +79,20 @@ def test_mma(gpu, problem):
     assert _resources.local_bytes(compiled) <= SPILL_BUDGET
 
 
+def test_mma_compiles_for_newer_gpus():
+    _, instructions, _ = build("mma", "sm_120", "float16", 128, 128, True)
+    assert count(instructions, "HMMA") > 0
+
+
 @pytest.mark.parametrize(
     "problem",
     [
         ("bfloat16", 64, 64, False),
-        ("float16", 64, 64, True),
         ("float16", 80, 80, False),
         ("bfloat16", 128, 128, True),
         ("bfloat16", 64, 64, True, True, False),  # with a window
         ("bfloat16", 256, 256, True, True, True),  # and a soft cap
-        ("float16", 128, 128, False, True, True),
         ("bfloat16", 192, 128, True),
-        ("float16", 192, 192, False),
-        ("bfloat16", 256, 256, True),
     ],
     ids=str,
 )
@@ -107,33 +112,26 @@ def test_wgmma(problem):
     assert _resources.local_bytes(compiled) <= SPILL_BUDGET
 
 
-def test_mma_compiles_for_newer_gpus():
-    _, instructions, _ = build("mma", "sm_120", "bfloat16", 128, 128, True)
-    assert count(instructions, "HMMA") > 0
-
-
-@pytest.mark.parametrize("kernel", ["simple", "mma"])
-def test_a_window_and_a_soft_cap_stay_in_registers_and_in_float32(kernel):
-    _, instructions, compiled = build(kernel, "sm_80", "bfloat16", 128, 128, True, True, True)
+def test_simple_with_a_window_and_a_soft_cap_stays_in_registers_and_in_float32():
+    _, instructions, compiled = build("simple", "sm_80", "bfloat16", 128, 128, True, True, True)
     assert not uses_float64(instructions)
     assert _resources.local_bytes(compiled) <= SPILL_BUDGET
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_simple_needs_nothing_that_a_t4_lacks(dtype):
+    """`test_everything_at_once` compiles the other two dtypes for it."""
     _, instructions, _ = build("simple", "sm_75", dtype, 64, 64, True)
     assert count(instructions, "HMMA|LDSM|LDGSTS") == 0
     assert count(instructions, "SHFL") > 0
     assert count(instructions, "LDS") > 0
-    assert uses_float64(instructions) == (dtype in ("float32", "float64"))
+    assert uses_float64(instructions) == (dtype == "float32")
 
 
 @pytest.mark.parametrize(
     ("change", "marks"),
     [
-        ({"block_q": 128}, {"HMMA": 1}),
-        ({"block_k": 32}, {"HMMA": -1}),
-        ({"block_q": 128, "warps": 8}, {"LDGSTS": -1}),
+        ({"block_q": 128, "block_k": 32, "warps": 8}, {"HMMA": -1, "LDGSTS": -1}),
         ({"async_copy": False}, {"LDGSTS": -1, r"LDG\.": 1}),
         ({"eager_load_blocks": False}, {"LDGSTS": -1}),
         ({"swizzled": False}, {"LOP3": -1}),

@@ -1,5 +1,7 @@
 """Every valid config of "mma" gives the reference's result."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from hypothesis import given, reject, seed, settings
@@ -12,6 +14,7 @@ from numba_fa.config._kernel_config import FLAGS, LOAD_TILES
 
 from ..gpus import GPUS
 from ..support import assert_accurate, attend, bfloat16, random_qkv
+from .cases import cases
 
 FIELDS = st.fixed_dictionaries(
     {
@@ -24,9 +27,14 @@ FIELDS = st.fixed_dictionaries(
 )
 
 
-@pytest.mark.parametrize(("dim", "dim_v"), [(64, 64), (128, 128), (24, 40), (96, 8)])
-@pytest.mark.parametrize("causal", [False, True, "top_left"])
-def test_any_valid_config(backend, dim, dim_v, causal):
+@cases(
+    ("dims", "causal"),
+    product([(64, 64), (128, 128), (24, 40), (96, 8)], [False, True, "top_left"]),
+    not_simulated=[((64, 64), "top_left"), ((128, 128), "top_left"), ((96, 8), True)],
+)
+def test_any_valid_config(backend, dims, causal):
+    dim, dim_v = dims
+
     @seed(f"{backend} {dim} {causal}")
     @settings(max_examples=3 if backend == "simulator" else 8)
     @given(FIELDS, st.randoms(use_true_random=True), st.sampled_from([np.float16, bfloat16]))
@@ -50,6 +58,8 @@ def test_any_valid_config(backend, dim, dim_v, causal):
 @pytest.mark.parametrize("step", list(LADDER))
 def test_every_step_of_the_ladder(backend, step):
     queries, keys, dim = (20, 140, 32) if backend == "simulator" else (500, 777, 128)
+    if (backend, step) == ("simulator", "simple"):  # the slowest, and its blocks are the shortest
+        keys = 40
     q, k, v = random_qkv(queries, keys, dim=dim, dtype=bfloat16)
     assert_accurate(attend(backend, q, k, v, return_lse=True, config=LADDER[step]), q, k, v)
 

@@ -1,16 +1,18 @@
 """Sliding windows and soft caps, alone and together, in every kernel."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 import numba_fa
 from numba_fa import KernelConfig, learn
 
 from ..support import assert_accurate, assert_same_bits, attend, bfloat16, random_qkv, small_config
+from .cases import cases
 
 CONFIGS = [
     *map(small_config, ("simple", "mma", "wgmma")),
@@ -22,7 +24,10 @@ CONFIGS = [
 
 @pytest.mark.parametrize("config", CONFIGS, ids=repr)
 def test_any_combination(backend, config):
-    @settings(max_examples=12 if backend == "simulator" else 100)
+    simulated = 4 if config.kernel == "wgmma" else 8
+
+    @seed(repr(config))  # or all would get the same few examples
+    @settings(max_examples=simulated if backend == "simulator" else 100)
     @given(st.randoms(use_true_random=True))
     def check(rng):
         longest = config.block_q + 30 if backend == "simulator" else 900
@@ -41,8 +46,7 @@ def test_any_combination(backend, config):
     check()
 
 
-@pytest.mark.parametrize("dim", [64, 128, 256])
-@pytest.mark.parametrize("kernel", ["mma", "wgmma"])
+@cases(("kernel", "dim"), product(["mma", "wgmma"], [64, 128, 256]), not_simulated=[("mma", 256)])
 def test_default_tiles(backend, kernel, dim):
     queries, heads = (140, 1) if backend == "simulator" else (1500, 40)
     q, k, v = random_qkv(queries, queries + 70, heads=heads, kv_heads=1, dim=dim, dtype=bfloat16)
@@ -91,8 +95,11 @@ def test_blocks_outside_the_window_are_neither_loaded_nor_multiplied(kernel):
     assert count(100_000, window=(16, 0)) == count(32)
 
 
-@pytest.mark.parametrize("softcap", [1e-45, 1e-3, 50, 1e9])
-@pytest.mark.parametrize("scale", [0, 0.3, 1e30])
+@cases(
+    ("softcap", "scale"),
+    product([1e-45, 1e-3, 50, 1e9], [0, 0.3, 1e30]),
+    not_simulated=[(1e-3, 0), (50, 0), (1e-45, 0.3), (1e-3, 1e30)],  # every corner stays
+)
 def test_any_soft_cap_and_scale(backend, kernel, softcap, scale):
     q, k, v = random_qkv(5, 20, dim=8)
     options = {"softcap": softcap, "scale": scale}

@@ -34,6 +34,7 @@ def test_any_lengths(backend, kernel, lengths):
     check_varlen(backend, *arrays, causal=True, config=small_config(kernel))
 
 
+@pytest.mark.usefixtures("two_multiprocessors")
 def test_more_sequences_than_a_warp_has_lanes(backend, kernel):
     lengths = np.zeros(70, int)
     lengths[[0, 31, 32, 63, 64, 69]] = 3, 20, 1, 2, 9, 5
