@@ -6,6 +6,7 @@ The names in `__all__` are the public interface. Every other module is private, 
 from . import learn, reference
 from .api._attention import attention, attention_varlen, attention_with_kvcache
 from .api._autotune import autotune
+from .api._backward import attention_backward
 from .api._block_summary import BlockSummary, block_summary
 from .api._merge import merge_attention
 from .api._numba_kernel import NumbaKernel, numba_kernel
@@ -19,6 +20,7 @@ __all__ = [
     "KernelConfig",
     "NumbaKernel",
     "attention",
+    "attention_backward",
     "attention_varlen",
     "attention_with_kvcache",
     "autotune",

@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from numba_fa.api import _backward
+from numba_fa.config import _passes
 from numba_fa.runtime._tools import missing_packages, why_no_gpu
 
 from .support import skip_unless_gpu_runs
@@ -43,6 +45,15 @@ def kernel(request):
     if request.node.get_closest_marker("gpu"):
         skip_unless_gpu_runs(request.param)
     return request.param
+
+
+@pytest.fixture
+def adds_dq(monkeypatch):
+    """Make even short sequences add up dQ atomically, unless the call is deterministic."""
+    monkeypatch.setattr(_passes, "FEWEST_BLOCKS_TO_ADD", 0)
+    _backward._plan.cache_clear()
+    yield
+    _backward._plan.cache_clear()
 
 
 @pytest.fixture

@@ -67,3 +67,13 @@ def test_score_mod_would_notice_an_ignored_function(ignored, monkeypatch):
     monkeypatch.setattr(numba_fa, "attention", attention)
     with pytest.raises(SystemExit, match="wrong"):
         score_mod.main()
+
+
+def test_train_gpt_follows_sdpa(backend, torch):
+    from examples import train_gpt
+
+    rows = re.findall(r"^ *\d+ +(\S+) +(\S+)$", run_script(train_gpt, backend), re.MULTILINE)
+    ours, theirs = np.array(rows, float).T
+    assert ours[-1] < ours[0] * (0.2 if backend == "cuda" else 0.9)
+    # Rounding differs, and hundreds of steps magnify that.
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=0.05 if backend == "cuda" else 0.005)

@@ -24,7 +24,9 @@ import pytest
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 TUTORIAL = sorted((DOCS / "tutorial").glob("*.md"))
-PAGES = TUTORIAL + [DOCS / f"{name}.md" for name in ("simulator", "ladder", "masks", "serving")]
+PAGES = TUTORIAL + [
+    DOCS / f"{name}.md" for name in ("simulator", "ladder", "masks", "serving", "training")
+]
 
 NEEDS = {
     "<!-- needs a GPU -->": pytest.mark.gpu,

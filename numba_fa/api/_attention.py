@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from ..arrays._library import NeedsGradientError
 from ..config import KernelConfig
-from ._block_summary import BlockSummary, use_summary
+from ._autograd import is_compiled, is_recorded, untraced
+from ._block_summary import BlockSummary
 from ._call import MaskMod, ScoreMod, attend, gather
+from ._features import Call
 from ._options import Axes, Backend, Causal, Options, Window
 
 
@@ -25,6 +28,10 @@ def attention(
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
     block_summary: BlockSummary | None = None,
+    dropout: float = 0.0,
+    seed: Any = None,
+    score_mod_derivative: ScoreMod | None = None,
+    deterministic: bool = False,
     layout: Axes = "bshd",
     return_lse: bool = False,
     out: Any = None,
@@ -54,6 +61,12 @@ def attention(
             kernel. It comes after softcap, ALiBi and bias, and may read arrays on q's device.
         mask_mod: Likewise, (batch, head, q_index, k_index) -> whether the query sees the key.
         block_summary: A mask or mask_mod that `numba_fa.block_summary` has already gone through.
+        dropout: The probability of setting a weight to 0. The others grow to make up for it.
+        seed: Decides which: 0 to 2**64 - 1, or an array on q's device that holds 64 bits. By
+            default a new one, which for PyTorch tensors comes from PyTorch's generator.
+        score_mod_derivative: For PyTorch's autograd: the derivative of score_mod by its score, as a
+            function of the same arguments.
+        deterministic: For PyTorch's autograd: make the gradients the same bits on every run.
         layout: "bhsd" if heads come before tokens, in the inputs and in the result.
         return_lse: Also return the log of each softmax's denominator: float32,
             (batch, heads, seq_q).
@@ -72,16 +85,26 @@ def attention(
         RuntimeError: If the GPU or one of its libraries is missing.
     """
     arrays = {"q": q, "k": k, "v": v}
-    options = Options(
-        scale, causal, layout, return_lse, config, window, softcap, score_mod, mask_mod
-    )
-    if block_summary is not None:
-        options, mask = use_summary(block_summary, arrays, options, mask)
+    shared = scale, causal, layout, return_lse, config, window, softcap, score_mod, mask_mod
     # A plain call is so quick that even looking through nothing would show.
-    has_no_arrays = key_range is mask is bias is alibi_slopes is sinks is out is None
-    if not (has_no_arrays and window is None and score_mod is options.mask_mod is None):
-        options = gather(arrays, options, key_range, mask, bias, alibi_slopes, sinks, out)
-    return attend(arrays, options, stream, backend)
+    is_plain = (
+        key_range is mask is bias is alibi_slopes is sinks is out is block_summary is None
+        and window is seed is score_mod is score_mod_derivative is None
+        and mask_mod is None
+        and type(dropout) is float
+        and not dropout
+        and deterministic is False
+    )
+    if is_plain and not is_compiled():
+        try:
+            return attend(arrays, shared, stream, backend)
+        except NeedsGradientError:  # found while reading the arrays, which is quicker than asking
+            pass
+    options = Options(*shared, dropout, score_mod_derivative)
+    optional = key_range, mask, bias, alibi_slopes, sinks, out
+    return _attend(
+        Call(arrays, options, optional, block_summary, seed, deterministic, stream, backend)
+    )
 
 
 def attention_varlen(
@@ -103,6 +126,10 @@ def attention_varlen(
     sinks: Any = None,
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
+    dropout: float = 0.0,
+    seed: Any = None,
+    score_mod_derivative: ScoreMod | None = None,
+    deterministic: bool = False,
     return_lse: bool = False,
     out: Any = None,
     stream: Any = None,
@@ -126,11 +153,21 @@ def attention_varlen(
     """
     arrays = {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
     shared = scale, causal, "bshd", return_lse, config, window, softcap, score_mod, mask_mod
-    options = Options(*shared, max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k)
-    options = gather(arrays, options, None, mask, bias, alibi_slopes, sinks, out)
-    return attend(arrays, options, stream, backend)
+    options = Options(*shared, dropout, score_mod_derivative, max_seqlen_q, max_seqlen_k)
+    optional = None, mask, bias, alibi_slopes, sinks, out
+    return _attend(Call(arrays, options, optional, None, seed, deterministic, stream, backend))
 
 
+def _attend(call: Call) -> Any:
+    arrays, (_, _, bias, _, sinks, _) = call.arrays, call.optional
+    if is_recorded(arrays["q"], arrays["k"], arrays["v"], bias, sinks):
+        from ._autograd._attention import attend_recorded
+
+        return attend_recorded(call)
+    return attend(*call.gathered(), call.stream, call.backend)
+
+
+@untraced
 def attention_with_kvcache(
     q: Any,
     k_cache: Any,

@@ -16,6 +16,7 @@ from ..runtime import _winners
 from ..runtime._tools import INSTALL_HINT, require_gpu
 from ..runtime._workers import compile_all
 from ._attention import attention
+from ._autograd import detached
 from ._call import OPTIONAL_ARRAYS
 from ._checks import check_request
 from ._features import Features, gather_features
@@ -56,6 +57,7 @@ def autotune(
     for name, flag in ("refresh", refresh), ("progress", progress):
         if not isinstance(flag, bool):
             raise TypeError(f"{name} is {flag!r}; use True or False")
+    q, k, v = map(detached, (q, k, v))
     arrays = {"q": q, "k": k, "v": v}
     options = gather_features(arrays, Options(config=config), features)
     request = check_request(list(arrays), Operands(arrays, None).descriptions, options)

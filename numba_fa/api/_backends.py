@@ -1,7 +1,9 @@
 """Chooses where a call runs, and makes a job of it there."""
 
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from ..arrays._layout import HOST, Layout
@@ -85,15 +87,17 @@ def make_job(
         return Job((*results, *plan.scratch), prepare(plan.work, device), len(plan.scratch))
     moved = {name: dense_on(device, layout) for name, layout in layouts.items()}
     plan = planner(moved, describe_device(device))
-    read = [name in given and name != "out" for name in layouts]
+    read = [name in given and not (name == "out" and name in written) for name in layouts]
     arrays = list(zip(layouts.values(), read, changed, strict=True))
     return Job(results, via_gpu(prepare(plan.work, device), device, arrays, plan.scratch))
 
 
-def warn_of_fallback(depth: int = 2) -> None:
-    """Once in a process. `depth` counts our own calls that are under way."""
+def warn_of_fallback() -> None:
+    """Once in a process, and at the caller's line."""
     if not _warned:
         _warned.append(True)
+        files = [frame.filename for frame in reversed(traceback.extract_stack())]
+        depth = max(i for i, file in enumerate(files) if Path(file).parent == Path(__file__).parent)
         warnings.warn(
             "numba_fa is running in its CPU simulator, which is very slow, because "
             f'{why_simulate()}. Pass backend="simulator" to ask for that.',
@@ -102,15 +106,18 @@ def warn_of_fallback(depth: int = 2) -> None:
         )
 
 
-def check_fallback_size(request: Request) -> None:
+def check_fallback_size(request: Request, passes: int = 1) -> None:
+    """`passes` is how many forward passes the work amounts to."""
     config, _ = choose_config(request, simulator.SIMULATED_GPU)
     entries, tokens, heads, _ = request.bshd("q").shape
     packed = request.sizes.group if config.packs_heads else 1
     rows = entries * heads // packed * round_up(tokens * packed, config.block_q)
     scores = rows * round_up(max(request.readable_keys, 1), config.block_k)
     # However narrow the heads, each score costs its softmax.
-    size = scores * max(
-        config.head_dim + config.head_dim_v, 32 if config.kernel == "simple" else 128
+    size = (
+        passes
+        * scores
+        * max(config.head_dim + config.head_dim_v, 32 if config.kernel == "simple" else 128)
     )
     if size > (limit := _FALLBACK_LIMITS[config.kernel]):
         work = f"q is {request.q.shape} and {request.inputs[1]} is {request.k.shape}: {size:,}"

@@ -10,6 +10,7 @@ from ..arrays._library import Job
 from ..arrays._operands import Operands
 from ..config._gpu import Gpu
 from ..config._specialisation import CELL_TOKENS
+from ._autograd import detached, untraced
 from ._backends import FALLBACK, check_fallback_elements, choose_backend, make_job, warn_of_fallback
 from ._buffers import Buffers, Plan
 from ._call import MaskMod, capture_mod, gather
@@ -34,6 +35,7 @@ class BlockSummary:
     _captured: dict[str, Any] = field(repr=False)
 
 
+@untraced
 def block_summary(
     q: Any,
     k: Any,
@@ -51,13 +53,13 @@ def block_summary(
     if mask is None and mask_mod is None:
         raise ValueError("mask and mask_mod are both None; pass one of them, or both")
     check_layout(layout)
-    arrays = {"q": q, "k": k}
+    arrays = {"q": detached(q), "k": detached(k)}
     options = gather(arrays, Options(layout=layout, mask_mod=mask_mod), None, mask)
     operands = Operands(arrays, stream)
     where = choose_backend(backend, operands.device, stream)
     key, job = _plan(where, tuple(arrays), options, *operands.descriptions)
     if where[0] == FALLBACK:
-        warn_of_fallback(depth=1)
+        warn_of_fallback()
     captured = {name: x for name, x in arrays.items() if name.startswith("mask_mod")}
     return BlockSummary(mask, mask_mod, operands.run(job)[0], key, captured)
 

@@ -1,45 +1,59 @@
 """What the three forms of attention share: from the arguments to a running job."""
 
+import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ..arrays._layout import HOST, overlap
-from ..arrays._library import Job
+from ..arrays._library import Job, Seed
 from ..arrays._operands import Operands, library_of
 from ..language.user_functions import Snapshot, capture
 from ._backends import FALLBACK, check_fallback_size, choose_backend, make_job, warn_of_fallback
 from ._checks import check_request
 from ._device_values import with_checks
 from ._forward import plan_forward
-from ._options import Options, check_options, check_window
+from ._options import Options, check_dropout, check_options, check_window
 from ._request import Request
 
 ScoreMod = Callable[[Any, int, int, int, int], Any]
 MaskMod = Callable[[int, int, int, int], Any]
 
+_RETURN_LSE = Options._fields.index("return_lse")
 _INDICES = "batch", "head", "q_index", "k_index"
 
 OPTIONAL_ARRAYS = "key_range", "mask", "bias", "alibi_slopes", "sinks", "out"
+USER_FUNCTIONS = "score_mod", "score_mod_derivative", "mask_mod"
 
 
 def gather(arrays: dict[str, Any], options: Options, *optional: Any) -> Options:
     """Add to `arrays` the captured ones and any `OPTIONAL_ARRAYS`. Returns hashable options."""
     if options.window is not None:  # the cache of plans would not look at the types inside it
         options = options._replace(window=check_window(options.window))
-    if options.score_mod is not None:
-        snapshot, captured = capture_mod("score_mod", options.score_mod)
-        options = options._replace(score_mod=snapshot)
-        arrays |= captured
-    if options.mask_mod is not None:
-        snapshot, captured = capture_mod("mask_mod", options.mask_mod)
-        options = options._replace(mask_mod=snapshot)
-        arrays |= captured
+    if options.score_mod_derivative is not None and options.score_mod is None:
+        raise ValueError("score_mod_derivative was given, but no score_mod; pass both, or neither")
+    for name in USER_FUNCTIONS:
+        if (function := getattr(options, name)) is not None:
+            snapshot, captured = capture_mod(name, function)
+            options = options._replace(**{name: snapshot})
+            arrays |= captured
     for i, array in enumerate(optional):
         if array is not None:
             arrays[OPTIONAL_ARRAYS[i]] = array
     return options
+
+
+def add_seed(arrays: dict[str, Any], dropout: Any, seed: Any) -> None:
+    """Kernels read it from memory, so that it can change without a new plan, or in a CUDA graph."""
+    if isinstance(seed, bool | float | str):
+        raise TypeError(f"seed is {seed!r}; use an integer, an array that holds one, or None")
+    if isinstance(seed, numbers.Integral):
+        if not 0 <= int(seed) < 2**64:
+            raise ValueError(f"seed is {seed}; use 0 to 2**64 - 1")
+        seed = Seed(int(seed))
+    if check_dropout(dropout):
+        arrays["seed"] = Seed(None) if seed is None else seed
 
 
 def capture_mod(name: str, function: Any) -> tuple[Snapshot, dict[str, Any]]:
@@ -49,14 +63,14 @@ def capture_mod(name: str, function: Any) -> tuple[Snapshot, dict[str, Any]]:
         raise TypeError(f"{name} reads something that does not exist: {error}") from None
 
 
-def attend(arrays: dict[str, Any], options: Options, stream: Any, backend: Any) -> Any:
-    """`out`, if it is among the arrays, is the last."""
+def attend(arrays: dict[str, Any], options: tuple[Any, ...], stream: Any, backend: Any) -> Any:
+    """`out`, if it is among the arrays, is the last. `options` may lack their last fields."""
     operands = Operands(arrays, stream)
     where = choose_backend(backend, operands.device, stream)
     try:
         claims, job = _plan(where, tuple(arrays), *options, *operands.descriptions)
     except TypeError:  # perhaps an unhashable option, which deserves a better message
-        check_options(options)
+        check_options(Options(*options))
         raise
     if claims.written:
         claims.make(arrays, operands.addresses)
@@ -66,7 +80,7 @@ def attend(arrays: dict[str, Any], options: Options, stream: Any, backend: Any) 
     results = operands.run(job)
     if "out" in arrays:
         results.insert(0, arrays["out"])
-    return (results[0], results[1]) if options.return_lse else results[0]
+    return (results[0], results[1]) if options[_RETURN_LSE] else results[0]
 
 
 class Claims(NamedTuple):

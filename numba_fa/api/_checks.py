@@ -12,11 +12,13 @@ from ._request import Request, lse_shape
 
 MAX_HEAD_DIM = 256
 
-_VALUES = ("q", "k", "v", "k_cache", "v_cache", "out")
+_VALUES = ("q", "k", "v", "k_cache", "v_cache", "dout", "out")
 _FLOATS, _INDICES = tuple(ITEM_BYTES), ("int32", "int64")
 _CAPTURED = ("bool", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)), *_FLOATS)
 _DTYPES = {
     "mask": ("bool",),
+    "seed": ("int64", "uint64", "int32", "uint32"),
+    **dict.fromkeys(("lse", "dlse"), ("float32",)),
     **dict.fromkeys(("bias", "alibi_slopes", "sinks"), _FLOATS),
     **dict.fromkeys(("key_range", "cache_seqlens", "block_table"), _INDICES),
     **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), _INDICES),
@@ -95,7 +97,7 @@ def _axes(request: Request) -> str:
 
 
 def _shapes(request: Request) -> dict[str, tuple[int, ...]]:
-    return {name: x.shape for name, x in request.layouts.items() if name in _VALUES[:-1]}
+    return {name: x.shape for name, x in request.layouts.items() if name in _VALUES[:-2]}
 
 
 def _check_ranks(request: Request) -> None:

@@ -13,6 +13,23 @@ from ._request import Request
 from ._structs import bshd_buffer, page_table
 
 _MAX_INT32 = 2**31 - 1
+_MAX_STRIDE = 2**40
+
+
+def usable(
+    buffers: Buffers, buffer: Buffer, width: int, config: Specialisation, is_loaded: bool
+) -> Buffer:
+    """`buffer`, or room for a copy of it. In "wgmma", the TMA reads what `is_loaded`."""
+    steps = not (is_loaded and config.kernel == "wgmma") or tma_can_step_through(buffer.layout)
+    if steps and usable_in_place(buffer.layout, width, config):
+        return buffer
+    return _stage(buffers, buffer.layout, width)
+
+
+def tma_can_step_through(layout: Layout) -> bool:
+    """Reversed and broadcast axes are beyond it."""
+    axes = zip(layout.shape, layout.strides, strict=True)
+    return layout.size == 0 or all(size == 1 or 0 < stride < _MAX_STRIDE for size, stride in axes)
 
 
 def usable_in_place(layout: Layout, width: int, config: Specialisation) -> bool:
@@ -28,7 +45,7 @@ def usable_in_place(layout: Layout, width: int, config: Specialisation) -> bool:
     )
 
 
-def stage(buffers: Buffers, layout: Layout, width: int) -> Buffer:
+def _stage(buffers: Buffers, layout: Layout, width: int) -> Buffer:
     """Room for a copy of `layout` with rows of `width` values, head after head."""
     batch, tokens, heads, _ = layout.shape
     number, dense = buffers.scratch((batch, heads, tokens, width), layout.dtype)
@@ -45,13 +62,10 @@ def copy_launch(source: Buffer, target: Buffer, gpu: Gpu) -> Launch:
     return Launch(copy_rows, config, arguments, _blocks(rows, config, gpu))
 
 
-def zero_launch(word: Buffer, gpu: Gpu) -> Launch:
-    """A copy from a row with no columns."""
-    source, target = (
-        Buffer(word.number, word.layout._replace(shape=(1, 1, 1, columns), strides=(0, 0, 0, 4)))
-        for columns in (0, 1)
-    )
-    return copy_launch(source, target, gpu)
+def zero_launch(target: Buffer, gpu: Gpu) -> Launch:
+    """A copy from rows with no columns."""
+    nothing = target.layout._replace(shape=(*target.layout.shape[:3], 0))
+    return copy_launch(Buffer(target.number, nothing), target, gpu)
 
 
 def append_launch(request: Request, buffers: Buffers, gpu: Gpu) -> Launch:

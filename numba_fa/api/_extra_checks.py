@@ -39,6 +39,13 @@ def check_extras(request: Request) -> None:
             wanted = " or ".join(f"{axes} = {shape}" for axes, shape in shapes.items())
             raise ValueError(f"{name} is {request.layouts[name].shape}; use {wanted}")
 
+    seed = request.layouts.get("seed")
+    if seed and not (seed.size * seed.item_bytes == 8 and seed.span == range(8)):
+        raise ValueError(
+            f"seed is {seed.shape} of {seed.dtype}; "
+            "use one 64-bit integer, or two of 32 bits in a row"
+        )
+
     options = request.options
     per_score = [name for name in ("mask", "bias") if name in request.layouts]
     needs_sizes = [*per_score, *["mask_mod"] * (options.mask_mod is not None)]

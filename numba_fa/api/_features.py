@@ -1,10 +1,32 @@
 """`attention`'s keywords for masks and scores, for the functions that only pass them on."""
 
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from ._block_summary import BlockSummary, use_summary
-from ._call import OPTIONAL_ARRAYS, MaskMod, ScoreMod, gather
-from ._options import Axes, Causal, Options, Window
+from ._call import OPTIONAL_ARRAYS, MaskMod, ScoreMod, add_seed, gather
+from ._options import Axes, Causal, Options, Window, check_flag
+
+
+class Call(NamedTuple):
+    """Of `attention` or `attention_varlen`, as the caller made it."""
+
+    arrays: dict[str, Any]
+    options: Options
+    optional: tuple[Any, ...]  # the `OPTIONAL_ARRAYS`
+    block_summary: BlockSummary | None
+    seed: Any
+    deterministic: Any
+    stream: Any
+    backend: Any
+
+    def gathered(self) -> tuple[dict[str, Any], Options]:
+        """All its arrays, and hashable options."""
+        check_flag("deterministic", self.deterministic)
+        arrays, options, (key_range, mask, *rest) = dict(self.arrays), self.options, self.optional
+        if self.block_summary is not None:
+            options, mask = use_summary(self.block_summary, arrays, options, mask)
+        add_seed(arrays, options.dropout, self.seed)
+        return arrays, gather(arrays, options, key_range, mask, *rest)
 
 
 class Features(TypedDict, total=False):

@@ -8,19 +8,18 @@ from ..config import Specialisation
 from ..config._defaults import specialise
 from ..config._gpu import Gpu
 from ..kernels import forward_mma, forward_simple, forward_wgmma
-from ..kernels.mask import Mask
 from ..kernels.problem import Problem
 from ..kernels.results import LogSumExp
-from ..kernels.schedule import Schedule
+from ..kernels.schedule import Schedule, section_size
 from ..language.declarations import Kernel
 from ..language.types import ABSENT
 from . import _structs
 from ._buffers import Buffer, Buffers, Plan, check_blocks, pieces
-from ._copies import append_launch, copy_launch, stage, usable_in_place
-from ._hopper import hopper_launches, tma_can_step_through
+from ._copies import append_launch, copy_launch, tma_can_step_through, usable, usable_in_place
+from ._hopper import hopper_launches
 from ._request import Request
 from ._splits import count_splits, merge_launch, partials
-from ._summaries import summary_launches, summary_shape, summary_struct
+from ._summaries import mask_struct
 
 KERNELS: dict[str, Kernel] = {
     "simple": forward_simple.attention_forward,
@@ -43,13 +42,10 @@ def plan_forward(request: Request, gpu: Gpu) -> Plan:
 
     given = [_structs.bshd_buffer(request, buffers, name) for name in (*request.inputs, "out")]
     widths = config.head_dim, config.head_dim, config.head_dim_v, config.head_dim_v
-    used = []
-    for buffer, width in zip(given, widths, strict=True):
-        steps = (
-            config.kernel != "wgmma" or buffer is given[3] or tma_can_step_through(buffer.layout)
-        )
-        in_place = steps and usable_in_place(buffer.layout, width, config)
-        used.append(buffer if in_place else stage(buffers, buffer.layout, width))
+    used = [
+        usable(buffers, buffer, width, config, is_loaded=buffer is not given[3])
+        for buffer, width in zip(given, widths, strict=True)
+    ]
     pairs = list(zip(given, used, strict=True))
     launches += [copy_launch(old, new, gpu) for old, new in pairs[:3] if old is not new]
     launches += _attention(request, buffers, config, splits, gpu, used)
@@ -60,8 +56,9 @@ def plan_forward(request: Request, gpu: Gpu) -> Plan:
 def choose_config(request: Request, gpu: Gpu) -> tuple[Specialisation, int]:
     """The kernel, and into how many parts it splits the keys."""
     sizes, wish = request.sizes, request.options.config
-    decodes = sizes.tokens <= FEW_TOKENS and not request.is_varlen
-    variant = replace(_structs.variant_of(request), packs_heads=decodes, splits_keys=decodes)
+    decodes = sizes.tokens <= FEW_TOKENS and not (request.is_varlen or request.options.dropout)
+    variant = _structs.variant_of(request)
+    variant = replace(variant, packs_heads=decodes, splits_keys=decodes, score_mod_derivative=None)
     dims = request.q.shape[-1], request.v.shape[-1]
     problem = gpu, request.q.dtype, *dims, variant, sizes.tokens * sizes.group
     config = specialise(wish, *problem)
@@ -91,7 +88,7 @@ def _attention(
     sizes, (q, k, v, out) = request.sizes, arrays
     schedule = _schedule(request, config, gpu, splits)
     tasks = check_blocks(schedule.tasks(), f"q is {request.q.shape}")
-    mask, launches = _mask(request, buffers, config)
+    mask, launches = mask_struct(request, buffers, config)
     wants_lse = request.options.return_lse
     lse: Any = buffers["lse" if wants_lse else "q"].number
     problem = Problem(
@@ -115,21 +112,6 @@ def _attention(
     return [*launches, merge_launch(config, problem, out, gpu)] if splits > 1 else launches
 
 
-def _mask(request: Request, buffers: Buffers, config: Specialisation) -> tuple[Mask, list[Launch]]:
-    """With the launch of its summary, if it needs one."""
-    widest = max(request.sizes.tokens, request.sizes.keys)
-    left, right = (min(side or 0, widest) for side in request.window)
-    if not config.patterned:
-        return Mask(left, right, ABSENT, ABSENT), []
-    if request.options.summarised:
-        words, launches = buffers["block_summary"], []
-    else:
-        words = buffers.scratch(summary_shape(request), "int32")
-        launches = summary_launches(request, buffers, config, words)
-    pattern = _structs.pattern(request, buffers, config)
-    return Mask(left, right, pattern, summary_struct(words)), launches
-
-
 def _schedule(request: Request, config: Specialisation, gpu: Gpu, splits: int) -> Schedule:
     sizes = request.sizes
     entries, tokens, _, _ = request.bshd("q").shape
@@ -140,9 +122,7 @@ def _schedule(request: Request, config: Specialisation, gpu: Gpu, splits: int) -
         tiles, keys = pieces(tokens * sizes.group // group, config.block_q), sizes.keys // splits
 
     all_kv_heads, section_kv_heads = entries * splits * sizes.kv_heads, 1
-    if config.causal and all_kv_heads:
-        # Q and O pass through L2 as well. Sections of equal size leave no short one at the end.
-        head_bytes = max(keys, 1) * (config.head_dim + config.head_dim_v) * request.k.item_bytes
-        sections = pieces(all_kv_heads, max(1, gpu.l2_bytes // 3 // head_bytes))
-        section_kv_heads = pieces(all_kv_heads, sections)
+    if config.causal:
+        head_bytes = keys * (config.head_dim + config.head_dim_v) * request.k.item_bytes
+        section_kv_heads = section_size(all_kv_heads, head_bytes, gpu.l2_bytes)
     return Schedule(sizes.kv_heads * group, all_kv_heads * group, section_kv_heads * group, tiles)

@@ -1,27 +1,23 @@
-"""What the "wgmma" kernel needs from the host besides a `Problem`."""
+"""What the "wgmma" kernels need from the host besides their problem."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from .._work import Launch
-from ..arrays._layout import Layout
+from ..config import Specialisation
 from ..config._gpu import Gpu
-from ..kernels.forward_wgmma import attention_forward
+from ..kernels import forward_wgmma, producer
+from ..kernels.backward import problem as backward
+from ..kernels.backward import wgmma as backward_wgmma
+from ..kernels.backward import wgmma_producer as backward_producer
 from ..kernels.key_source import clipped_map
+from ..kernels.matrices import Tensor
 from ..kernels.problem import Problem
-from ..kernels.producer import HopperProblem
-from ..kernels.rota import Tickets, plan_rota
+from ..kernels.rota import Rota, Tickets, plan_rota
+from ..kernels.schedule import Schedule
 from ..language.tensor_maps import TensorMap
 from ._buffers import Buffer, Buffers
 from ._copies import zero_launch
-
-_MAX_STRIDE = 2**40
-
-
-def tma_can_step_through(layout: Layout) -> bool:
-    """Reversed and broadcast axes are beyond it."""
-    axes = zip(layout.shape, layout.strides, strict=True)
-    return layout.size == 0 or all(size == 1 or 0 < stride < _MAX_STRIDE for size, stride in axes)
 
 
 def hopper_launches(
@@ -30,20 +26,44 @@ def hopper_launches(
     q, k, v = inputs
     if k.layout.size == 0:  # a map cannot be empty, and with no keys these two are never read
         k = v = q
-    maps = [_tensor_map(x, config.box_keys) for x in (k, v)]
-    if config.ragged:
-        maps = [clipped_map(x.data, x.shape[3], x.strides[1], x.box_tokens) for x in maps]
-        problem = problem._replace(  # the kernel must step as the maps do, even over a single token
-            k=problem.k._replace(token_stride=maps[0].strides[1] // 2),
-            v=problem.v._replace(token_stride=maps[1].strides[1] // 2),
-        )
-    rota, launches = plan_rota(config, problem.schedule, gpu.multiprocessors), []
-    if config.uneven:
-        counter = buffers.scratch((1,), "int32")
-        rota = rota._replace(tickets=Tickets(counter.number))
-        launches.append(zero_launch(counter, gpu))
-    arguments = HopperProblem(problem, rota, _tensor_map(q, 64), *maps)
-    return [*launches, Launch(attention_forward, config, arguments, rota.blocks)]
+    (k_map, k_tensor), (v_map, v_tensor) = (_source(config, x, config.box_keys) for x in (k, v))
+    rota, launches = _rota(config, gpu, problem.schedule, buffers)
+    problem = problem._replace(k=k_tensor, v=v_tensor)
+    arguments = producer.HopperProblem(problem, rota, _tensor_map(q, 64), k_map, v_map)
+    return [*launches, Launch(forward_wgmma.attention_forward, config, arguments, rota.blocks)]
+
+
+def hopper_backward_launches(
+    config: Any, gpu: Gpu, problem: backward.Problem, buffers: Buffers, inputs: Sequence[Buffer]
+) -> list[Launch]:
+    """`inputs` are the two held arrays, and then the two streamed ones."""
+    boxes = 64, 64, config.block_k, config.block_k
+    maps, tensors = zip(*map(_source, [config] * 4, inputs, boxes), strict=True)
+    rota, launches = _rota(config, gpu, problem.tasks.schedule, buffers)
+    held, streamed = backward.Tensors(*tensors[:2]), backward.Tensors(*tensors[2:])
+    problem = problem._replace(held=held, streamed=streamed)
+    arguments = backward_producer.HopperProblem(problem, rota, *maps)
+    return [*launches, Launch(backward_wgmma.attention_backward, config, arguments, rota.blocks)]
+
+
+def _rota(
+    config: Specialisation, gpu: Gpu, schedule: Schedule, buffers: Buffers
+) -> tuple[Rota, list[Launch]]:
+    rota = plan_rota(config, schedule, gpu.multiprocessors)
+    if not config.uneven:
+        return rota, []
+    counter = buffers.scratch((1, 1, 1, 1), "int32")
+    return rota._replace(tickets=Tickets(counter.number)), [zero_launch(counter, gpu)]
+
+
+def _source(config: Specialisation, buffer: Buffer, box_tokens: int) -> tuple[TensorMap, Tensor]:
+    """For a `KeySource`."""
+    plain = _tensor_map(buffer, box_tokens)
+    if not config.ragged:
+        return plain, buffer.tensor()
+    clipped = clipped_map(plain.data, plain.shape[3], plain.strides[1], box_tokens)
+    # The kernel must step as the map does, even over a single token.
+    return clipped, buffer.tensor()._replace(token_stride=plain.strides[1] // 2)
 
 
 def _tensor_map(buffer: Buffer, box_tokens: int) -> TensorMap:

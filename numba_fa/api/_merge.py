@@ -12,6 +12,7 @@ from ..config._gpu import Gpu
 from ..kernels.merge import MergeConfig, Part, Parts, merge_parts
 from ..kernels.results import LogSumExp
 from ..kernels.tables import Table
+from ._autograd import is_recorded
 from ._backends import FALLBACK, check_fallback_elements, choose_backend, make_job, warn_of_fallback
 from ._buffers import Buffer, Buffers, Plan
 from ._checks import check_alignment, check_devices, check_one_float_dtype, each
@@ -41,17 +42,26 @@ def merge_attention(
     arrays = _named("outs", outs) | _named("lses", lses)
     if len(outs) != len(lses):
         raise ValueError(f"outs has {len(outs)} parts and lses {len(lses)}; pass one lse for each")
+    if is_recorded(*arrays.values()):
+        from ._autograd._merge import merge_recorded
+
+        return merge_recorded(arrays, layout, stream, backend)
+    return merge(arrays, layout, stream, backend)
+
+
+def merge(arrays: dict[str, Any], layout: str, stream: Any, backend: Any) -> tuple[Any, Any]:
+    """`arrays` are the outputs, and then their log-sum-exps."""
     operands = Operands(arrays, stream)
     where = choose_backend(backend, operands.device, stream)
     job = _plan(where, tuple(arrays), layout, *operands.descriptions)
     if where[0] == FALLBACK:
-        warn_of_fallback(depth=1)
+        warn_of_fallback()
     out, lse = operands.run(job)
     return out, lse
 
 
 def _named(name: str, parts: Any) -> dict[str, Any]:
-    if not (isinstance(parts, list | tuple) or len(getattr(parts, "shape", ())) > 0):
+    if not (isinstance(parts, (list, tuple)) or len(getattr(parts, "shape", ())) > 0):
         raise TypeError(f"{name} is a {type(parts).__name__}; pass a list or tuple of arrays")
     if not 1 <= len(parts) <= MAX_PARTS:
         raise ValueError(

@@ -31,6 +31,8 @@ class Options(NamedTuple):
     softcap: Any = None
     score_mod: Any = None  # the function, until `gather` makes a `Snapshot` of it
     mask_mod: Any = None
+    dropout: Any = 0.0
+    score_mod_derivative: Any = None
     max_seqlen_q: Any = None
     max_seqlen_k: Any = None
     num_splits: Any = None
@@ -43,8 +45,7 @@ def check_options(options: Options) -> Options:
     """
     scale, causal, layout, return_lse, config, window, softcap = options[:7]
     check_layout(layout)
-    if not isinstance(return_lse, bool | np.bool_):
-        raise TypeError(f"return_lse is {return_lse!r}; use True or False")
+    check_flag("return_lse", return_lse)
     if not isinstance(config, KernelConfig | None):
         raise TypeError(f"config is {config!r}; use a numba_fa.KernelConfig, or None")
 
@@ -59,10 +60,25 @@ def check_options(options: Options) -> Options:
         config=config or KernelConfig(),
         window=(None, None) if window is None else check_window(window),
         softcap=_check_softcap(softcap),
+        dropout=check_dropout(options.dropout),
         max_seqlen_q=_check_count("max_seqlen_q", options.max_seqlen_q, 0, MAX_TOKENS),
         max_seqlen_k=_check_count("max_seqlen_k", options.max_seqlen_k, 0, MAX_TOKENS),
         num_splits=_check_count("num_splits", options.num_splits, 1, MAX_SPLITS),
     )
+
+
+def check_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} is {value!r}; use True or False")
+    return bool(value)
+
+
+def check_dropout(rate: Any) -> float:
+    if isinstance(rate, bool) or not isinstance(rate, numbers.Real):
+        raise TypeError(f"dropout is {rate!r}; use a Python or NumPy number")
+    if not (rate <= 1 and not rate < 0):
+        raise ValueError(f"dropout is {rate}; use a probability from 0 to 1")
+    return float(rate)
 
 
 def check_layout(layout: Any) -> None:

@@ -3,7 +3,8 @@
 from typing import Any
 
 from ..config import Precision, Specialisation, Variant
-from ..kernels.captures import MaskCaptures, ScoreCaptures
+from ..kernels.captures import DerivativeCaptures, MaskCaptures, ScoreCaptures
+from ..kernels.dropout import Dropout
 from ..kernels.scale import split_scale
 from ..kernels.scoring import Scoring
 from ..kernels.sequences import CacheLengths, Packing, Sequences
@@ -31,7 +32,9 @@ def variant_of(request: Request) -> Variant:
         alibi_slopes=precision("alibi_slopes"),
         bias=precision("bias"),
         score_mod=_user_function(request, "score_mod"),
+        score_mod_derivative=_user_function(request, "score_mod_derivative"),
         sinks=precision("sinks"),
+        dropout="seed" in layouts,
         varlen=request.is_varlen,
         cached=request.is_cached,
         paged=request.is_paged,
@@ -55,9 +58,10 @@ def sequences(request: Request, buffers: Buffers, config: Variant) -> Sequences:
         for x in "qk"
     )
     diagonal = 0 if request.top_left else keys - sizes.tokens
-    return Sequences(
-        sizes.tokens, keys, diagonal, request.top_left, key_range, cache, q_packing, k_packing
-    )
+    rest = request.top_left, key_range, cache
+    if config.transposed:
+        return Sequences(keys, sizes.tokens, -diagonal, *rest, k_packing, q_packing)
+    return Sequences(sizes.tokens, keys, diagonal, *rest, q_packing, k_packing)
 
 
 def page_table(request: Request, buffers: Buffers) -> PageTable:
@@ -70,12 +74,21 @@ def page_table(request: Request, buffers: Buffers) -> PageTable:
 
 def scoring(request: Request, buffers: Buffers, config: Specialisation) -> Scoring:
     captured = _captured(request, buffers, "score_mod")
+    derivative = _captured(request, buffers, "score_mod_derivative")
     return Scoring(
         split_scale(config, request.options.scale, request.options.softcap),
         slopes=buffers["alibi_slopes"].table(trailing_axes=2) if config.alibi_slopes else ABSENT,
         bias=buffers["bias"].table() if config.bias else ABSENT,
         captured=ScoreCaptures(captured) if config.score_mod else ABSENT,
+        derivative=DerivativeCaptures(derivative) if config.score_mod_derivative else ABSENT,
         sinks=buffers["sinks"].table(trailing_axes=2) if config.sinks else ABSENT,
+        dropout=_dropout(request.options.dropout, buffers["seed"]) if config.dropout else ABSENT,
+    )
+
+
+def _dropout(rate: float, seed: Buffer) -> Dropout:
+    return Dropout(
+        seed.number, min(round(rate * 2**32), 2**32 - 1), 1 / (1 - rate) if rate < 1 else 0
     )
 
 
@@ -87,7 +100,7 @@ def pattern(request: Request, buffers: Buffers, config: Variant) -> Pattern:
 
 
 def _captured_names(request: Request, function: str) -> list[str]:
-    return [name for name in request.layouts if name.startswith(function)]
+    return [name for name in request.layouts if name.startswith(f"{function}'s")]
 
 
 def _captured(request: Request, buffers: Buffers, function: str) -> tuple[CapturedArray, ...]:

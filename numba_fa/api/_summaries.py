@@ -1,17 +1,35 @@
-"""The shape of a block summary, and the launch that makes one."""
+"""A kernel's mask: the shape of its block summary, and the launch that makes one."""
 
 import math
 
 from .._work import Launch
 from ..config import Variant
 from ..config._specialisation import CELL_TOKENS
+from ..kernels.mask import Mask
 from ..kernels.summary import WORD_KEYS, Summarise, Summary, SummaryConfig, summarise
+from ..language.types import ABSENT
 from ._buffers import Buffer, Buffers, check_blocks, pieces
 from ._request import Request
 from ._structs import pattern, sequences
 
 
-def summary_shape(request: Request) -> tuple[int, ...]:
+def mask_struct(request: Request, buffers: Buffers, config: Variant) -> tuple[Mask, list[Launch]]:
+    """With the launch of its summary, if it needs one."""
+    widest = max(request.sizes.tokens, request.sizes.keys)
+    left, right = (min(side or 0, widest) for side in request.window)
+    if config.transposed:
+        left, right = right, left
+    if not config.patterned:
+        return Mask(left, right, ABSENT, ABSENT), []
+    if request.options.summarised and not config.transposed:
+        words, launches = buffers["block_summary"], []
+    else:
+        words = buffers.scratch(summary_shape(request, config.transposed), "int32")
+        launches = summary_launches(request, buffers, config, words)
+    return Mask(left, right, pattern(request, buffers, config), summary_struct(words)), launches
+
+
+def summary_shape(request: Request, transposed: bool = False) -> tuple[int, ...]:
     """Sequences, and heads, share one if the pattern cannot tell them apart."""
     sizes, mask_mod = request.sizes, request.options.mask_mod
     mask = request.layouts.get("mask")
@@ -20,9 +38,10 @@ def summary_shape(request: Request) -> tuple[int, ...]:
     batch = (
         sizes.batch if by_batch or request.is_varlen or request.is_cached else min(sizes.batch, 1)
     )
-    rows = pieces(min(sizes.tokens, request.bshd("q").shape[1]), CELL_TOKENS)
+    lengths = min(sizes.tokens, request.bshd("q").shape[1]), request.readable_keys
+    rows, columns = reversed(lengths) if transposed else lengths
     heads = sizes.heads if by_head else min(sizes.heads, 1)
-    return batch, heads, rows, pieces(request.readable_keys, WORD_KEYS), 2
+    return batch, heads, pieces(rows, CELL_TOKENS), pieces(columns, WORD_KEYS), 2
 
 
 def summary_struct(words: Buffer) -> Summary:
@@ -38,6 +57,7 @@ def summary_launches(
         mask_mod=variant.mask_mod,
         varlen=variant.varlen,
         cached=variant.cached,
+        transposed=variant.transposed,
     )
     shape = words.layout.shape[:4]
     parts = pattern(request, buffers, config), sequences(request, buffers, config)

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from ._layout import Description, numpy_dtype
-from ._library import Job, Library
+from ._library import Job, Library, Seed
 from ._numpy import NumPy
 from ._protocols import DLPack
 
@@ -29,6 +29,10 @@ class Jax(Library):
     def empty(self, like: Any, layout: Any) -> tuple[Any, int]:
         return NumPy().empty(like, layout)
 
+    def seed(self, like: Any, seed: Seed, device: int, stream: int) -> Any:
+        words = np.array([seed.bits()], "<u8").view("<u4")
+        return jax.device_put(words, _device(like, "q"))
+
     def is_writable(self, array: Any) -> bool:
         return False
 
@@ -38,10 +42,10 @@ class Jax(Library):
     def check_call(self, arrays: Mapping[str, Any], stream: Any) -> None:
         if stream is not None:
             raise ValueError("stream was given, but JAX chooses its own streams; leave it out")
-        if "out" in arrays:
+        if "out" in arrays and "dout" not in arrays:
             raise ValueError("out was given, but with JAX arrays the result is new; leave it out")
         for name, array in arrays.items():
-            if not isinstance(array, jax.Array):
+            if not isinstance(array, jax.Array | Seed):
                 raise TypeError(
                     f"{next(iter(arrays))} is a JAX array and {name} a {type(array).__name__}; "
                     f"convert {name} with jax.numpy.asarray or jax.dlpack.from_dlpack"

@@ -1,12 +1,14 @@
 """What numba_fa needs from an array library."""
 
+import ctypes
+import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._work import Runner
-from ._layout import Description, Layout
+from ._layout import HOST, Description, Layout
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,6 +18,19 @@ class Job:
     new_arrays: tuple[Layout, ...]  # results, then scratch; all contiguous
     run: Runner
     scratch: int = 0  # how many of the new arrays
+
+
+class NeedsGradientError(ValueError):
+    """An array's library is recording its use."""
+
+
+class Seed(NamedTuple):
+    """Stands among a call's arrays for one that holds these 64 bits, or random ones."""
+
+    value: int | None
+
+    def bits(self) -> int:
+        return secrets.randbits(64) if self.value is None else self.value
 
 
 class Library:
@@ -35,6 +50,17 @@ class Library:
     def empty(self, like: Any, layout: Layout) -> tuple[Any, int]:
         """A new contiguous array, and its address."""
         raise NotImplementedError
+
+    def seed(self, like: Any, seed: Seed, device: int, stream: int) -> Any:
+        """A new array for it."""
+        array, address = self.empty(like, Layout.contiguous((2,), "int32", device))
+        if device == HOST:
+            ctypes.c_uint64.from_address(address).value = seed.bits()
+        else:
+            from ..runtime._driver import set_words
+
+            set_words(device, address, reversed(divmod(seed.bits(), 2**32)), stream)
+        return array
 
     def stream_of(self, array: Any) -> int | None:
         """The stream on which the library would work on `array` now, if there is such a thing."""

@@ -9,7 +9,7 @@ import numpy as np
 from numba import cuda
 
 from ._layout import Description, Layout, numpy_dtype
-from ._library import Job, Library
+from ._library import Job, Library, Seed
 from ._numpy import NumPy
 from ._protocols import CudaArrayInterface
 
@@ -40,6 +40,9 @@ class Numba(CudaArrayInterface):
             yield
         finally:
             self._chosen.stream = None
+
+    def seed(self, like: Any, seed: Seed, device: int, stream: int) -> Any:
+        return Library.seed(self, like, seed, device, stream)
 
     def run(self, job: Job, arrays: Sequence[Any], addresses: list[int], stream: int) -> list[Any]:
         return Library.run(self, job, arrays, addresses, stream)

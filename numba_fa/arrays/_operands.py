@@ -2,11 +2,12 @@
 
 import sys
 from collections.abc import Mapping
+from contextlib import nullcontext
 from importlib import import_module
 from typing import Any
 
 from ._layout import HOST, Description
-from ._library import Job, Library
+from ._library import Job, Library, Seed
 from ._protocols import CudaArrayInterface, DLPack
 from ._streams import stream_handle
 
@@ -44,58 +45,55 @@ def library_of(array: Any, name: str) -> Library:
 class Operands:
     """By name. The results are of the first one's library, and on its stream."""
 
-    __slots__ = (
-        "_arrays",
-        "_borrows",
-        "_chosen_stream",
-        "_other_streams",
-        "_owners",
-        "addresses",
-        "descriptions",
-        "library",
-        "stream",
-    )
+    # What most calls leave as it is.
+    _borrows = False
+    _other_streams: tuple[int, ...] = ()
+    _seeds: tuple[Any, ...] = ()
 
     def __init__(self, arrays: Mapping[str, Any], stream: Any) -> None:
         self._arrays = list(arrays.values())
         q = self._arrays[0]
-        self.library = library = library_of(q, next(iter(arrays)))
+        kind = type(q)
+        self.library = library = _by_class.get(kind) or library_of(q, next(iter(arrays)))
         library.check_call(arrays, stream)
         self.stream = (library.stream_of(q) or 0) if stream is None else stream_handle(stream)
         self.addresses: list[int] = []
         self.descriptions: list[Description] = []
         self._chosen_stream = stream
         self._owners: list[Any] = []
-        self._borrows = False
-        self._other_streams: list[int] = []
 
         for name, array in arrays.items():
-            if type(array) is type(q) and library.has_current_stream:
+            if type(array) is kind and library.has_current_stream:
                 reader = library
+            elif type(array) is Seed:
+                array = self._arrays[len(self.addresses)] = self._make_seed(array)
+                reader = library_of(array, name)
             else:
                 reader = self._reader(array, name)
             address, description, owner = reader.describe(array, name, self.stream)
             self.addresses.append(address)
             self.descriptions.append(description)
             self._owners.append(owner)
-
-    @property
-    def device(self) -> int:
-        return self.descriptions[0][4]
+        self.device = self.descriptions[0][4]
 
     def run(self, job: Job) -> list[Any]:
         """Start `job`, and return its new arrays."""
-        made = self._run(job)
-        if job.scratch and not self.library.looks_after_graphs and self.device != HOST:
+        if self._chosen_stream is None and not (self._other_streams or self._borrows):
+            made = self.library.run(job, self._arrays, self.addresses, self.stream)
+        else:
+            made = self._run_among_streams(job)
+        if (
+            (job.scratch or self._seeds)
+            and not self.library.looks_after_graphs
+            and self.device != HOST
+        ):
             from ..runtime._loans import keep_if_captured
 
-            keep_if_captured(made[-job.scratch :], self.device, self.stream)
+            scratch = made[len(made) - job.scratch :]
+            keep_if_captured((scratch, self._seeds), self.device, self.stream)
         return made
 
-    def _run(self, job: Job) -> list[Any]:
-        if self._chosen_stream is None and not (self._other_streams or self._borrows):
-            return self.library.run(job, self._arrays, self.addresses, self.stream)
-
+    def _run_among_streams(self, job: Job) -> list[Any]:
         for other in self._other_streams:
             self._order(other, self.stream)
         if self._chosen_stream is None:
@@ -111,6 +109,16 @@ class Operands:
             keep_until_done((self._arrays, self._owners), self.device, self.stream)
         return made
 
+    def _make_seed(self, seed: Seed) -> Any:
+        like, chosen = self._arrays[0], self._chosen_stream
+        with (
+            nullcontext()
+            if chosen is None
+            else self.library.allocating_on(like, chosen, self.stream)
+        ):
+            self._seeds = (self.library.seed(like, seed, self.descriptions[0][4], self.stream),)
+        return self._seeds[0]
+
     def _reader(self, array: Any, name: str) -> Library:
         """The library of an array, after noting any stream of its own that it is bound to."""
         library = library_of(array, name)
@@ -120,7 +128,7 @@ class Operands:
         # A chosen stream takes the place of the default one, and of every library's current one.
         replaced = self._chosen_stream is not None and (library.has_current_stream or stream == 0)
         if not replaced and stream not in (None, self.stream, *self._other_streams):
-            self._other_streams.append(stream or 0)
+            self._other_streams += (stream or 0,)
         self._borrows |= isinstance(library, DLPack)
         return library
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..runtime._tools import INSTALL_HINT, require_gpu
 from ._layout import HOST, Description, Layout
-from ._library import Job, Library
+from ._library import Job, Library, Seed
 from ._numpy import NumPy
 
 _DLPACK_HOST = (1, 3)  # plain and pinned
@@ -24,6 +24,10 @@ class _UnknownLibrary(Library):
     def empty(self, like: Any, layout: Layout) -> tuple[Any, int]:
         maker: Library = NumPy() if layout.device == HOST else _import_cupy().CuPy()
         return maker.empty(like, layout)
+
+    def seed(self, like: Any, seed: Seed, device: int, stream: int) -> Any:
+        with nullcontext() if device == HOST else _import_cupy().on_stream(device, stream):
+            return super().seed(like, seed, device, stream)
 
     def run(self, job: Job, arrays: Sequence[Any], addresses: list[int], stream: int) -> list[Any]:
         device = job.new_arrays[0].device if job.new_arrays else HOST

@@ -1,5 +1,6 @@
 """PyTorch tensors, on a GPU or on the host."""
 
+from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch.autograd import forward_ad
 
 from ._layout import HOST, Description, Layout
-from ._library import Library
+from ._library import Library, NeedsGradientError, Seed
 
 # The public way builds a Stream object, and takes as long as the launch itself.
 _current_stream = getattr(
@@ -17,20 +18,32 @@ _current_stream = getattr(
 )
 
 
+def random_seed(like: Any) -> Any:
+    """From the generator of `like`'s device, so it follows `torch.manual_seed`."""
+    return torch.randint(2**63 - 1, (1,), device=like.device)
+
+
+def has_tangent(tensor: Any) -> bool:
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def no_gradient(name: str) -> ValueError:
+    return NeedsGradientError(
+        f"{name} needs a gradient, which numba_fa has only for q, k, v, bias and sinks of "
+        "attention and attention_varlen, and for merge_attention, in reverse mode and on PyTorch "
+        f"tensors alone; call it under torch.no_grad(), or pass {name}.detach()"
+    )
+
+
 class Torch(Library):
     has_current_stream = True
     looks_after_graphs = True
 
     def describe(self, array: Any, name: str, stream: int) -> tuple[int, Description, Any]:
         if (array.requires_grad and torch.is_grad_enabled()) or (
-            forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None
+            forward_ad._current_level >= 0 and has_tangent(array)  # spares most calls a call
         ):
-            raise ValueError(
-                f"{name} needs a gradient, and numba_fa has no backward pass yet; "
-                f"call it under torch.no_grad(), or pass {name}.detach()"
-            )
-        if torch._C._is_tracing():  # the trace would hold the allocation but not the kernel
-            raise ValueError(f"{name} is being traced, and torch.jit.trace cannot record numba_fa")
+            raise no_gradient(name)
         try:
             address, shape, strides = array.data_ptr(), array.shape, array.stride()
         except RuntimeError as error:
@@ -51,9 +64,21 @@ class Torch(Library):
             array,
         )
 
+    def check_call(self, arrays: Mapping[str, Any], stream: Any) -> None:
+        if torch._C._is_tracing():  # the trace would hold the allocation but not the kernel
+            name = next(iter(arrays))
+            raise ValueError(f"{name} is being traced, and torch.jit.trace cannot record numba_fa")
+
     def empty(self, like: Any, layout: Layout) -> tuple[Any, int]:
-        tensor = like.new_empty(layout.shape, dtype=getattr(torch, layout.dtype))
+        shape, dtype = layout.shape, getattr(torch, layout.dtype)
+        # PyTorch takes a while to parse a keyword.
+        tensor = (
+            like.new_empty(shape) if dtype is like.dtype else like.new_empty(shape, dtype=dtype)
+        )
         return tensor, tensor.data_ptr()
+
+    def seed(self, like: Any, seed: Seed, device: int, stream: int) -> Any:
+        return random_seed(like) if seed.value is None else super().seed(like, seed, device, stream)
 
     def stream_of(self, array: Any) -> int | None:
         return _current_stream(array.get_device()) if array.is_cuda else None

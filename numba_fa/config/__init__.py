@@ -1,5 +1,7 @@
 """What is fixed when a kernel is compiled. Only `KernelConfig` and `LADDER` are public."""
 
+from ._backward import BackwardSpecialisation as BackwardSpecialisation
+from ._backward import HopperBackward as HopperBackward
 from ._hopper import HopperSpecialisation as HopperSpecialisation
 from ._kernel_config import KernelConfig
 from ._ladder import LADDER

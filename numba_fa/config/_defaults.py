@@ -40,13 +40,10 @@ def specialise(
             has_tiny_steps = hopper.block_k < 64 and not config.block_k
             if not (has_tiny_steps or variant.packs_heads):  # few queries would not fill its tiles
                 return hopper
-        kernel = "simple" if _why_not("mma", gpu, dtype) else "mma"
+        kernel = "simple" if why_not("mma", gpu, dtype) else "mma"
         return specialise(replace(config, kernel=kernel), gpu, *problem)
 
-    if reason := _why_not(kernel, gpu, dtype):
-        other = "simple" if _why_not("mma", gpu, dtype) else "mma"
-        advice = " and no switch" if switches_of(config) else ""
-        raise ValueError(f'config: kernel "{kernel}" {reason}; use kernel="{other}"{advice}')
+    check_kernel(kernel, gpu, dtype, " and no switch" if switches_of(config) else "")
     if kernel != "simple":  # it moves whole chunks of 8 values
         head_dim, head_dim_v = round_up(head_dim, 8), round_up(head_dim_v, 8)
 
@@ -58,9 +55,9 @@ def specialise(
     fields: dict[str, Any] = variant.features() | switches
     misfits = []
     for tiles in _preferred_tiles(kernel, max(head_dim, head_dim_v), variant, packed_rows):
-        block_q, block_k, warps = _overridden(tiles, config)
+        block_q, block_k, warps = overridden(tiles, config)
         candidate = kind(dtype, kernel, block_q, block_k, warps, head_dim, head_dim_v, **fields)
-        obstacle = _obstacle(candidate, gpu)
+        obstacle = obstacle_to(candidate, gpu)
         if obstacle is None:
             misfit = _misfit_of_loads(candidate)
             if misfit is None:
@@ -74,7 +71,13 @@ def specialise(
     )
 
 
-def _why_not(kernel: str, gpu: Gpu, dtype: str) -> str | None:
+def check_kernel(kernel: str, gpu: Gpu, dtype: str, advice: str = "") -> None:
+    if reason := why_not(kernel, gpu, dtype):
+        other = "simple" if why_not("mma", gpu, dtype) else "mma"
+        raise ValueError(f'config: kernel "{kernel}" {reason}; use kernel="{other}"{advice}')
+
+
+def why_not(kernel: str, gpu: Gpu, dtype: str) -> str | None:
     if kernel != "simple" and ITEM_BYTES[dtype] != 2:
         return f"takes float16 or bfloat16, and the arrays are {dtype}"
     if kernel == "mma" and gpu.capability < (8, 0):
@@ -109,7 +112,7 @@ def _preferred_tiles(
         yield from (Tiles(128, keys, 8) for keys in (128, 96, 64, 32, 16))
 
 
-def _overridden(tiles: Tiles, config: KernelConfig) -> Tiles:
+def overridden(tiles: Tiles, config: KernelConfig) -> Tiles:
     warp_rows = tiles.block_q // tiles.warps
     warps = config.warps or tiles.warps
     block_q = config.block_q or warps * warp_rows
@@ -137,7 +140,7 @@ def _misfit_of_loads(config: Specialisation) -> str | None:
     return None
 
 
-def _obstacle(config: Specialisation, gpu: Gpu) -> str | None:
+def obstacle_to(config: Specialisation, gpu: Gpu) -> str | None:
     if config.shared_bytes > gpu.shared_bytes:
         return (
             f"{config.shared_bytes:,} bytes of shared memory, and {gpu} has {gpu.shared_bytes:,} "

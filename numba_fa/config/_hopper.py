@@ -7,8 +7,8 @@ from functools import cached_property
 from ..ptx import hopper, wgmma
 from ._specialisation import PAGE_ROWS, Specialisation, round_up
 
-_CONTROL_BYTES = 256  # for the barriers and the tasks
-_TILE_BYTES = 227 * 1024 - _CONTROL_BYTES  # every sm_90 has as much
+CONTROL_BYTES = 256  # for the barriers and the tasks
+TILE_BYTES = 227 * 1024 - CONTROL_BYTES  # every sm_90 has as much
 _MOST_STAGES = 4
 
 # By the number of consumer warpgroups: a producer thread's registers, and a consumer thread's.
@@ -16,7 +16,7 @@ _REGISTERS = {2: (24, 240), 3: (32, 160), 4: (32, 112)}
 # Where the producer looks up lengths, pages or a summary.
 _REGISTERS_WITH_LOOKUPS = _REGISTERS | {2: (40, 232)}
 # Besides its matrices. With fewer, ptxas spills and runs the products one at a time.
-_SPARE_REGISTERS = 32
+SPARE_REGISTERS = 32
 
 
 @dataclass(frozen=True)
@@ -50,12 +50,12 @@ class HopperSpecialisation(Specialisation):
     @cached_property
     def registers_needed(self) -> int:
         """For S, P and O, which are all in use at once, and for the rest."""
-        return 4 * (self.key_tiles + self.pv_steps + self.out_tiles) + _SPARE_REGISTERS
+        return 4 * (self.key_tiles + self.pv_steps + self.out_tiles) + SPARE_REGISTERS
 
     @cached_property
     def register_demands(self) -> list[tuple[int, int]]:
         # ptxas holds each single instruction to what a thread had before `setmaxnreg`.
-        widest_product = 4 * max(self.key_tiles, self.out_tiles) + _SPARE_REGISTERS
+        widest_product = 4 * max(self.key_tiles, self.out_tiles) + SPARE_REGISTERS
         return [
             (self.registers_needed, self.registers_available),
             (widest_product, self.registers_at_start),
@@ -88,17 +88,17 @@ class HopperSpecialisation(Specialisation):
 
     @cached_property
     def q_stages(self) -> int:
-        return 1 if self.q_in_registers or self._tile_bytes(2, 2) > _TILE_BYTES else 2
+        return 1 if self.q_in_registers or self._tile_bytes(2, 2) > TILE_BYTES else 2
 
     @cached_property
     def stages(self) -> int:
         """Of K, and of V. It takes two to load one while the other is in use."""
         more = range(3, _MOST_STAGES + 1)
-        return 2 + sum(self._tile_bytes(self.q_stages, n) <= _TILE_BYTES for n in more)
+        return 2 + sum(self._tile_bytes(self.q_stages, n) <= TILE_BYTES for n in more)
 
     @cached_property
     def shared_bytes(self) -> int:
-        return self._tile_bytes(self.q_stages, self.stages) + _CONTROL_BYTES
+        return self._tile_bytes(self.q_stages, self.stages) + CONTROL_BYTES
 
     @cached_property
     def control_offset(self) -> int:
@@ -126,6 +126,10 @@ class HopperSpecialisation(Specialisation):
     @cached_property
     def qk_from_shared(self) -> Callable[..., None]:
         return wgmma.WGMMA_SS[self.dtype, self.block_k]
+
+    @cached_property
+    def transposed_from_shared(self) -> Callable[..., None]:
+        return wgmma.WGMMA_SS_TRANSPOSED[self.dtype, 64]
 
     @cached_property
     def pv_from_registers(self) -> Callable[..., None]:

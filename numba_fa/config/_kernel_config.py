@@ -85,6 +85,10 @@ class KernelConfig:
         if self.kernel == "wgmma":
             self._check_warpgroups()
 
+    def __hash__(self) -> int:
+        """Every call looks its config up, and the other fields seldom tell two apart."""
+        return hash((self.kernel, self.block_q, self.block_k))
+
     def __repr__(self) -> str:
         given = (f"{name}={value!r}" for name, value in given_fields(self).items())
         return f"KernelConfig({', '.join(given)})"

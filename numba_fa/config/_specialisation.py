@@ -87,14 +87,20 @@ class Specialisation(Variant, Precision):
         return self.block_k // 16
 
     @cached_property
-    def aligns_to_pages(self) -> bool:
-        """Blocks start on multiples of `PAGE_ROWS`. "simple" looks up the page of every value."""
-        return self.paged and self.kernel != "simple"
+    def moves_chunks(self) -> bool:
+        """Of 8 values. "simple" moves one value at a time."""
+        return self.kernel != "simple"
+
+    @cached_property
+    def block_alignment(self) -> int:
+        """Blocks of keys start on its multiples."""
+        return PAGE_ROWS if self.paged and self.moves_chunks else 1
 
     @cached_property
     def summary_rows(self) -> int:
         """The most that a task's queries can touch."""
-        is_aligned = self.block_q % CELL_TOKENS == 0 and not self.packs_heads
+        starts_anywhere = self.packs_heads or (self.transposed and self.has_key_range)
+        is_aligned = self.block_q % CELL_TOKENS == 0 and not starts_anywhere
         return round_up(self.block_q, CELL_TOKENS) // CELL_TOKENS + (not is_aligned)
 
     @cached_property
@@ -176,6 +182,11 @@ class Specialisation(Variant, Precision):
         """
         bits = 15 if self.dtype == "float16" else 30
         return np.float32(bits if self.optimized_softmax else 0)
+
+    @cached_property
+    def bets(self) -> bool:
+        """Whether to `try_weights`. ALiBi's rising scores would lose, and dropout comes between."""
+        return not (self.alibi_slopes or self.dropout)
 
     @cached_property
     def safe_sum(self) -> Any:

@@ -21,7 +21,9 @@ class Variant:
     alibi_slopes: Precision | None = None
     bias: Precision | None = None
     score_mod: Any = None  # a `UserFunction`
+    score_mod_derivative: Any = None  # likewise
     sinks: Precision | None = None
+    dropout: bool = False
 
     # ---- Where the rows are ----
     varlen: bool = False
@@ -31,6 +33,7 @@ class Variant:
     # ---- How the work is cut up ----
     packs_heads: bool = False  # the heads of a GQA group share a tile of queries
     splits_keys: bool = False  # several tasks may share the keys of the same queries
+    transposed: bool = False  # keys and queries trade places, as `kernels.backward.tasks` explains
 
     def features(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(Variant)}
@@ -58,6 +61,11 @@ class Variant:
     def scales_first(self) -> bool:
         """The scores get their true size before the softmax, and not inside its exponentials."""
         return any((self.bias, self.score_mod, self.softcapped and self.adds_logits))
+
+    @cached_property
+    def triangular(self) -> bool:
+        """Tasks grow longer, or shorter, along a sequence."""
+        return self.windowed if self.transposed else self.causal
 
     @cached_property
     def ragged(self) -> bool:

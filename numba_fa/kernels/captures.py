@@ -10,5 +10,11 @@ class ScoreCaptures(NamedTuple):
     arrays: Annotated[tuple[CapturedArray, ...], Repeated(CapturedArray, "score_mod.array_count")]
 
 
+class DerivativeCaptures(NamedTuple):
+    arrays: Annotated[
+        tuple[CapturedArray, ...], Repeated(CapturedArray, "score_mod_derivative.array_count")
+    ]
+
+
 class MaskCaptures(NamedTuple):
     arrays: Annotated[tuple[CapturedArray, ...], Repeated(CapturedArray, "mask_mod.array_count")]

@@ -59,11 +59,13 @@ def attention_forward(config: Specialisation, problem: Problem) -> None:
         if softmax.update_max(scores):  # m = max(m, rowmax(S))
             softmax.rescale(acc)  # O = exp(old m - m) O
         softmax.exponentiate(scores)  # P = exp(S - m), l += rowsum(P)
+        problem.scoring.drop(config, scores, task, warp_query, key)
         add_product(config, acc, scores, v_tile)  # O += P V
         key = following
 
     if problem.leave_for_merging(softmax, acc, task, warp_query):
         return
     softmax.normalise(acc)  # O = O / l
+    problem.scoring.make_up_for_dropout(config, acc)
     store_output(config, out, warp_query, acc, out_tile, warp_row)
     problem.lse.store(config, softmax, task, warp_query)

@@ -48,6 +48,7 @@ def attention_forward(config: Specialisation, problem: Problem) -> None:
         if softmax.update_max(scores):  # m = max(m, rowmax(S))
             softmax.rescale(acc)  # O = exp(old m - m) O
         softmax.exponentiate(scores)  # P = exp(S - m), l += rowsum(P)
+        problem.scoring.drop(config, scores, task, warp_query, key)
 
         v_tile.load(v, key)
         sync_block()  # all of V is there
@@ -58,5 +59,6 @@ def attention_forward(config: Specialisation, problem: Problem) -> None:
     if problem.leave_for_merging(softmax, acc, task, warp_query):
         return
     softmax.normalise(acc)  # O = O / l
+    problem.scoring.make_up_for_dropout(config, acc)
     store_fragments(config, out, warp_query, acc)
     problem.lse.store(config, softmax, task, warp_query)

@@ -15,7 +15,7 @@ from ..language.arithmetic import MINUS_INFINITY, ONE, ZERO, int32
 from ..language.declarations import device
 from ..language.memory import Pointer, registers
 from ..language.threads import from_lane, sync_warp, thread_index
-from .feed import NO_TASK, Feed, open_feed
+from .feed import Feed, open_feed
 from .fragments import round_to_operand
 from .key_blocks import KeyBlocks
 from .problem import Problem
@@ -23,6 +23,7 @@ from .producer import HopperProblem, produce
 from .shuffled_store import store_rows
 from .softmax import OnlineSoftmax
 from .task import Task
+from .task_slots import NO_TASK
 from .turns import Turns
 from .wgmma_products import (
     load_queries,
@@ -87,7 +88,7 @@ def _attend(
     problem.scoring.add_sinks(config, softmax, task, warp_query)
     pin_accumulator(acc)  # or the compiler may write its zeros while a product runs
     if key_end <= key_start:
-        feed.release_task()
+        feed.tasks.release()
     elif config.q_in_registers:
         load_queries(config, q, q_tile)
 
@@ -109,6 +110,7 @@ def _attend(
             if softmax.update_max(scores):  # m = max(m, rowmax(S))
                 softmax.rescale(acc)  # O = exp(old m - m) O
             softmax.exponentiate(scores)  # P = exp(S - m), l += rowsum(P)
+            problem.scoring.drop(config, scores, task, warp_query, key)
             round_to_operand(config, p, scores)
 
         v_tile = feed.v.acquire()
@@ -124,5 +126,6 @@ def _attend(
     if problem.leave_for_merging(softmax, acc, task, warp_query):
         return
     softmax.normalise(acc)  # O = O / l
+    problem.scoring.make_up_for_dropout(config, acc)
     store_rows(config, problem.out.query_rows(config, task), warp_query, acc)
     problem.lse.store(config, softmax, task, warp_query)

@@ -35,6 +35,12 @@ def column_of(n: int, c: int) -> int:
 
 
 @device
+def index_of(x: Registers, i: int) -> tuple[int, int, int, int]:
+    """m, n, r and c of the lane's `i`th element, for loops that treat them all alike."""
+    return i // 4 // x.shape[1], i // 4 % x.shape[1], i // 2 % 2, i % 2
+
+
+@device
 def max_in_lane(x: Registers, m: int, r: int) -> Real:
     """The largest of this lane's elements of a row."""
     left, right = x[m, 0, r, 0], x[m, 0, r, 1]
@@ -62,6 +68,13 @@ def scale_row(x: Registers, m: int, r: int, factor: Real) -> None:
     for n in range(x.shape[1]):
         x[m, n, r, 0] *= factor
         x[m, n, r, 1] *= factor
+
+
+@device
+def scale_rows(x: Registers, factor: Real) -> None:
+    for m in range(x.shape[0]):
+        for r in range(2):
+            scale_row(x, m, r, factor)
 
 
 @device

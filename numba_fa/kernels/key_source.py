@@ -16,7 +16,7 @@ from ..language.tensor_maps import TensorMap
 from ..ptx.hopper import tma_load
 from .matrices import Tensor
 from .tables import PageTable, clamp
-from .task import Task
+from .task import Span
 
 # The digits count 16 bytes and 2^34 bytes, and together wrap at 2^64. So an offset can be negative,
 # while the map's own address stays inside the array.
@@ -25,31 +25,33 @@ _DIGIT = 2**30
 
 @struct
 class KeySource(NamedTuple):
-    """K or V."""
+    """K or V, and in the backward pass also Q or dO."""
 
     config: HopperSpecialisation
     map: TensorMap
     tensor: Tensor
     pages: PageTable
 
-    def load(self, tile: Pointer, width: int, task: Task, key: int, barrier: Pointer) -> None:
-        """Start copying the block at `key`, in panels of 64 columns."""
-        config = self.config
-        for row in range(0, config.block_k, config.box_keys):
-            corner = self._corner(task, int32(key + row))
+    def load(
+        self, tile: Pointer, rows: int, width: int, span: Span, token: int, barrier: Pointer
+    ) -> None:
+        """Start copying so many rows from `token` on, in panels of 64 columns."""
+        box_rows = self.config.box_keys if self.config.paged else rows
+        for row in range(0, rows, box_rows):
+            corner = self._corner(span, int32(token + row), box_rows)
             for column in unroll(range(0, width, 64)):
-                box = ptr(tile, column * config.block_k + 64 * row)
+                box = ptr(tile, column * rows + 64 * row)
                 tma_load(box, self.map, column, corner[0], corner[1], corner[2], barrier)
 
-    def _corner(self, task: Task, key: int) -> tuple[int, int, int]:
-        """Of the box that starts at `key`, along the map's token, head and batch axes."""
+    def _corner(self, span: Span, token: int, box_rows: int) -> tuple[int, int, int]:
+        """Of the box that starts at `token`, along the map's token, head and batch axes."""
         if not self.config.ragged:
-            return key, int32(task.kv_head), int32(task.batch)
-        entry, token = int32(task.batch), int32(task.sequence.k_start + key)
+            return token, int32(span.head), int32(span.batch)
+        entry, place = int32(span.batch), int32(span.start + token)
         if self.config.paged:
-            entry, token = self.pages.find_readable(task.batch, key)
-        skipped = clamp(key + self.config.box_keys - task.sequence.end_key, 0, self.config.box_keys)
-        offset = self.tensor.offset(entry, token - skipped, task.kv_head) >> 3
+            entry, place = self.pages.find_readable(span.batch, token)
+        skipped = clamp(token + box_rows - span.tokens, 0, box_rows)
+        offset = self.tensor.offset(entry, place - skipped, span.head) >> 3
         return skipped, int32(offset & _DIGIT - 1), int32(offset >> 30 & _DIGIT - 1)
 
 

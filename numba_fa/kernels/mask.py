@@ -3,9 +3,8 @@
 from typing import Annotated, NamedTuple
 
 from ..config import Specialisation
-from ..config._specialisation import PAGE_ROWS
 from ..language.arithmetic import MINUS_INFINITY, divide, int32, unroll
-from ..language.declarations import struct
+from ..language.declarations import device, struct
 from ..language.types import Int32, Registers, When
 from .fragments import column_of, row_of
 from .summary import HIDES, SHOWS, Pattern, Summary
@@ -57,7 +56,8 @@ class Mask(NamedTuple):
         """`key`, or a later one if the pattern hides all before that from the whole task."""
         if config.patterned:
             queries = range(task.first_query, task.first_query + config.block_q)
-            return self.summary.find(config, task, SHOWS, queries, key, end)
+            found = self.summary.find(config, task, SHOWS, queries, key, end)
+            return _aligned(config, found) if config.transposed and found < end else found
         return int32(key)
 
     def split(
@@ -73,8 +73,7 @@ class Mask(NamedTuple):
         return Sequence(q_start, k_start, tokens, first, end, diagonal)
 
     def _block_start(self, config: Specialisation, sequence: Sequence, token: int) -> int:
-        start = self.start(config, sequence, token)
-        return int32(start // PAGE_ROWS * PAGE_ROWS) if config.aligns_to_pages else start
+        return _aligned(config, self.start(config, sequence, token))
 
     # ---- For a warp's scores, whose corner is at `first_query` and `first_key` ----
 
@@ -92,6 +91,8 @@ class Mask(NamedTuple):
         hides = end_key > self.end(config, sequence, task.token(config, first_query))
         if config.windowed:
             hides |= first_key < self.start(config, sequence, task.token(config, queries.stop - 1))
+        if config.transposed:  # rows that do not exist would add to dQ
+            hides |= queries.stop > sequence.tokens
         if hides:
             self._apply_band(config, scores, task, first_query, first_key)
         if config.patterned:
@@ -115,6 +116,8 @@ class Mask(NamedTuple):
                     self.start(config, task.sequence, token) - first_key - column_of(0, 0)
                 )
                 end = int32(self.end(config, task.sequence, token) - first_key - column_of(0, 0))
+                if config.transposed:  # 0 for those rows. A condition would widen it to 64 bits.
+                    end = int32(end & int32(token - task.sequence.tokens) >> 31)
                 for n in range(scores.shape[1]):
                     for c in range(2):
                         if (8 * n + c >= end) | (config.windowed & (8 * n + c < start)):
@@ -132,7 +135,11 @@ class Mask(NamedTuple):
             for n in unroll(range(scores.shape[1])):
                 for i in unroll(range(4)):
                     r, c = i // 2, i % 2
-                    head, token = task.head_and_token(config, first_query + row_of(m, r))
-                    key = task.existing_key(first_key + column_of(n, c))
-                    if not self.pattern.shows(config, task.batch, head, token, key):
+                    query, key = first_query + row_of(m, r), first_key + column_of(n, c)
+                    if not self.pattern.shows(config, task.batch, *task.locate(config, query, key)):
                         scores[m, n, r, c] = MINUS_INFINITY
+
+
+@device
+def _aligned(config: Specialisation, key: int) -> int:
+    return int32(key // config.block_alignment * config.block_alignment)

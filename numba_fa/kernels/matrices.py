@@ -9,7 +9,7 @@ from ..language.declarations import struct
 from ..language.memory import Pointer, ptr
 from ..language.types import ElementPointer, Int32, Int64
 from .tables import PageTable
-from .task import Task
+from .task import Span, Task
 
 
 @struct
@@ -84,6 +84,10 @@ class Tensor(NamedTuple):
     def at(self, batch: int, token: int, head: int) -> Pointer:
         return ptr(self.data, self.offset(batch, token, head))
 
+    def rows(self, span: Span) -> StridedMatrix:
+        start = self.at(span.batch, span.start, span.head)
+        return StridedMatrix(start, span.tokens, self.token_stride)
+
     def query_rows(self, config: Specialisation, task: Task) -> Matrix:
         start = self.at(task.batch, task.sequence.q_start, task.head)
         if config.packs_heads:
@@ -92,9 +96,7 @@ class Tensor(NamedTuple):
         return StridedMatrix(start, task.queries(), self.token_stride)
 
     def key_rows(self, config: Specialisation, task: Task, pages: PageTable) -> Matrix:
-        rows = task.sequence.end_key
         if config.paged:
-            strides = self.token_stride, self.batch_stride
+            rows, strides = task.sequence.end_key, (self.token_stride, self.batch_stride)
             return PagedMatrix(self.at(0, 0, task.kv_head), rows, *strides, pages, task.batch)
-        start = self.at(task.batch, task.sequence.k_start, task.kv_head)
-        return StridedMatrix(start, rows, self.token_stride)
+        return self.rows(task.keys())

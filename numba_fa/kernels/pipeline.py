@@ -38,12 +38,15 @@ class Pipeline(NamedTuple):
     def stage(self) -> int:
         return 0 if self.stages == 1 else int(self.position[0])
 
+    def tile(self) -> Pointer:
+        return ptr(self.data, int32(self.stage() * self.stage_values))
+
     # ---- For the producer ----
 
     def claim(self) -> Pointer:
         """Wait until the consumers have left the next stage. On the first lap they have."""
         _wait(self._empty(), self.position[1] ^ 1)
-        return self._tile()
+        return self.tile()
 
     def promise(self, values: int) -> Pointer:
         """The claimed stage is full once so many values have landed. Returns their barrier."""
@@ -57,13 +60,11 @@ class Pipeline(NamedTuple):
     def acquire(self) -> Pointer:
         """Wait until the next stage is full."""
         _wait(self._full(), self.position[1])
-        return self._tile()
+        return self.tile()
 
     def release(self) -> None:
         """This warp has finished with the stage that it acquired."""
-        sync_warp()  # one lane speaks for all
-        if thread_index() % 32 == 0:
-            mbarrier_arrive(self._empty())
+        self.contribute()
         self._advance()
 
     def release_by_thread(self) -> None:
@@ -71,8 +72,20 @@ class Pipeline(NamedTuple):
         mbarrier_arrive(self._empty())
         self._advance()
 
-    def _tile(self) -> Pointer:
-        return ptr(self.data, int32(self.stage() * self.stage_values))
+    # ---- For consumers that fill a stage themselves, for one another ----
+
+    def contribute(self) -> None:
+        """This warp has done its part."""
+        sync_warp()  # one lane speaks for all
+        if thread_index() % 32 == 0:
+            mbarrier_arrive(self._empty())
+
+    def collect(self) -> Pointer:
+        """Wait until all have."""
+        tile = self.tile()
+        _wait(self._empty(), self.position[1])
+        self._advance()
+        return tile
 
     def _full(self) -> Pointer:
         return ptr(self.barriers, self.stage())

@@ -32,7 +32,7 @@ def produce(config: HopperSpecialisation, arguments: HopperProblem, feed: Feed) 
             _send(config, arguments, feed, problem.task(config, number))
         elif config.uneven:  # no ticket is left
             break
-    feed.send_no_task()
+    feed.tasks.send_none()
 
 
 @device

@@ -39,7 +39,7 @@ class Rota(NamedTuple):
         if config.uneven:
             number = self.blocks + atomic_increment(self.tickets.drawn) if round else block
             return int32(number if number < tasks else IDLE)
-        if not config.causal:
+        if not config.triangular:
             number = self._dealt(block, round)
             return int32(number if number < tasks else IDLE)
 
@@ -68,7 +68,7 @@ def plan_rota(config: Specialisation, schedule: Schedule, multiprocessors: int) 
     tasks = schedule.tasks()
     if config.uneven:
         return Rota(min(tasks, multiprocessors), rounds=tasks)
-    if not config.causal:
+    if not config.triangular:
         blocks = min(tasks, multiprocessors)
         return Rota(blocks, rounds=-(-tasks // blocks))
     section_tasks = schedule.section_heads * schedule.tasks_per_head

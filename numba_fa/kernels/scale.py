@@ -9,7 +9,7 @@ from ..config import Specialisation
 from ..language.arithmetic import ONE, tanh, unroll
 from ..language.declarations import struct
 from ..language.types import Real, Registers
-from .fragments import scale_row
+from .fragments import scale_rows
 
 LOG2_E = math.log2(math.e)
 
@@ -28,17 +28,21 @@ class Scale(NamedTuple):
     per_logit: Real  # log2(e) / magnitude: what the softmax's input must be to stand for 1
 
     def prepare(self, config: Specialisation, scores: Registers) -> None:
+        self.squash(config, scores)
+        self.stretch(config, scores)
+
+    def squash(self, config: Specialisation, scores: Registers) -> None:
         if config.softcapped:
             for m in unroll(range(scores.shape[0])):
                 for n in unroll(range(scores.shape[1])):
                     for r in range(2):
                         scores[m, n, r, 0] = tanh(scores[m, n, r, 0] * self.factor)
                         scores[m, n, r, 1] = tanh(scores[m, n, r, 1] * self.factor)
+
+    def stretch(self, config: Specialisation, scores: Registers) -> None:
         factor = self.cap if config.softcapped else self.factor
         if config.scales_first or (not config.softcapped and factor != ONE):
-            for m in range(scores.shape[0]):
-                for r in range(2):
-                    scale_row(scores, m, r, factor)
+            scale_rows(scores, factor)
 
 
 def split_scale(config: Specialisation, scale: float, softcap: float | None) -> Scale:

@@ -31,3 +31,10 @@ class Schedule(NamedTuple):
         rank, head = divide(number, min(self.section_heads, int32(self.all_heads - first_head)))
         batch, head = divide(first_head + head, self.heads)
         return batch, head, int32(self.tasks_per_head - 1 - rank)
+
+
+def section_size(heads: int, head_bytes: int, l2_bytes: int) -> int:
+    """On the host: how many of `heads` make a section, if tasks read so many bytes of each."""
+    # Q and O pass through L2 as well. Sections of equal size leave no short one at the end.
+    sections = -(-heads // max(1, l2_bytes // 3 // max(head_bytes, 1)))
+    return -(-heads // sections) if heads else 1

@@ -1,20 +1,19 @@
-"""All that happens to the scores between Q K^T and the mask. Shared by all kernels."""
+"""All that happens to the scores besides the mask and the softmax. Shared by all kernels."""
 
 from typing import Annotated, NamedTuple
 
 from ..config import Precision, Specialisation
-from ..language.arithmetic import fma, int32, unroll
+from ..language.arithmetic import ZERO, fma, int32, unroll
 from ..language.declarations import struct
 from ..language.threads import thread_index
 from ..language.types import Registers, When
-from .captures import ScoreCaptures
-from .fragments import column_of, row_of
+from .captures import DerivativeCaptures, ScoreCaptures
+from .dropout import Dropout
+from .fragments import column_of, row_of, scale_rows
 from .scale import Scale
 from .softmax import OnlineSoftmax
 from .tables import Table
-from .task import Task
-
-Corner = tuple[int, int]  # the first query and the first key of a warp's scores
+from .task import Corner, Task
 
 
 @struct
@@ -23,7 +22,9 @@ class Scoring(NamedTuple):
     slopes: Annotated[Table, When(Table, "alibi_slopes")]
     bias: Annotated[Table, When(Table, "bias")]
     captured: Annotated[ScoreCaptures, When(ScoreCaptures, "score_mod")]
+    derivative: Annotated[DerivativeCaptures, When(DerivativeCaptures, "score_mod_derivative")]
     sinks: Annotated[Table, When(Table, "sinks")]
+    dropout: Annotated[Dropout, When(Dropout, "dropout")]
 
     def apply(
         self,
@@ -35,11 +36,21 @@ class Scoring(NamedTuple):
     ) -> None:
         """The last two arguments locate the corner of the warp's scores."""
         self.scale.prepare(config, scores)
-        corner = first_query, first_key
+        self.modify(config, scores, scores, task, (first_query, first_key))
+
+    def modify(
+        self,
+        config: Specialisation,
+        scores: Registers,
+        derivatives: Registers,
+        task: Task,
+        corner: Corner,
+    ) -> None:
+        """What follows the soft cap. Only a `score_mod_derivative` writes to `derivatives`."""
         if config.alibi_slopes:
             self._add_alibi(config, config.alibi_slopes, scores, task, corner)
         if config.bias or config.score_mod:
-            self._look_up(config, scores, task, corner)
+            self._look_up(config, scores, derivatives, task, corner)
 
     def _add_alibi(
         self, config: Specialisation, kind: Precision, scores: Registers, task: Task, corner: Corner
@@ -62,7 +73,12 @@ class Scoring(NamedTuple):
                         scores[m, n, r, c] = fma(slope, distance, scores[m, n, r, c])
 
     def _look_up(
-        self, config: Specialisation, scores: Registers, task: Task, corner: Corner
+        self,
+        config: Specialisation,
+        scores: Registers,
+        derivatives: Registers,
+        task: Task,
+        corner: Corner,
     ) -> None:
         """The bias, and then the caller's own function."""
         batch, (first_query, first_key) = int32(task.batch), corner
@@ -70,14 +86,35 @@ class Scoring(NamedTuple):
             for n in unroll(range(scores.shape[1])):
                 for i in unroll(range(4)):
                     r, c = i // 2, i % 2
-                    head, token = task.head_and_token(config, first_query + row_of(m, r))
-                    key, score = task.existing_key(first_key + column_of(n, c)), scores[m, n, r, c]
+                    query, key = first_query + row_of(m, r), first_key + column_of(n, c)
+                    head, token, key = task.locate(config, query, key)
+                    score = scores[m, n, r, c]
                     if config.bias:
                         score += config.real(self.bias.number(config.bias, batch, head, token, key))
+                    if config.score_mod_derivative:
+                        derivatives[m, n, r, c] = config.score_mod_derivative(
+                            self.derivative.arrays, score, batch, head, token, key
+                        )
                     if config.score_mod:
                         arrays = self.captured.arrays
                         score = config.score_mod(arrays, score, batch, head, token, key)
                     scores[m, n, r, c] = score
+
+    def drop(
+        self,
+        config: Specialisation,
+        weights: Registers,
+        task: Task,
+        first_query: int,
+        first_key: int,
+    ) -> None:
+        """Dropout, once the softmax has added up the weights."""
+        if config.dropout:
+            self.dropout.scale_dropped(config, weights, ZERO, task, (first_query, first_key))
+
+    def make_up_for_dropout(self, config: Specialisation, out: Registers) -> None:
+        if config.dropout:
+            scale_rows(out, self.dropout.gain)
 
     def add_sinks(
         self, config: Specialisation, softmax: OnlineSoftmax, task: Task, first_query: int

@@ -80,7 +80,11 @@ class Sequences(NamedTuple):
             keys = int32(min(before + self.cache.appended, keys))
         if config.varlen or config.cached:
             diagonal = int32(0 if self.top_left else keys - tokens)
-        if config.has_key_range:
-            first_key = clamp(self.key_range.read(batch, 0), 0, keys)
-            keys = clamp(self.key_range.read(batch, 1), 0, keys)
+        if config.has_key_range and not config.transposed:
+            first_key, keys = self.real_keys(batch, keys)
         return Sequence(int32(q_start), int32(k_start), tokens, int32(first_key), keys, diagonal)
+
+    def real_keys(self, batch: int, keys: int) -> tuple[int, int]:
+        """The first of a padded sequence's `keys`, and one past the last."""
+        first, end = self.key_range.read(batch, 0), self.key_range.read(batch, 1)
+        return clamp(first, 0, keys), clamp(end, 0, keys)

@@ -75,7 +75,7 @@ class OnlineSoftmax(NamedTuple):
 
     def guess_max(self, scores: Registers) -> None:
         """A first m for `try_weights` to bet on: the largest of each row's first 16 scores."""
-        if self.config.sinks or self.config.alibi_slopes:  # a sink is the guess, or there is no bet
+        if self.config.sinks or not self.config.bets:  # a sink is the guess
             return
         for r in range(2):
             left = max(scores[0, 0, r, 0], scores[0, 0, r, 1])
@@ -89,7 +89,7 @@ class OnlineSoftmax(NamedTuple):
         It bets that m can stay, and the sum of the weights nearly always proves that. If the bet is
         lost it returns False, having changed only `weights`.
         """
-        if self.config.alibi_slopes:  # scores that rise towards the diagonal would lose too often
+        if not self.config.bets:
             return False
         sums = registers((2, 2), ZERO)
         for n in unroll(range(scores.shape[1])):

@@ -23,17 +23,27 @@ def store_output(
     A lane holds pairs of values, and stores of pairs fill half of each 32-byte sector. With
     `staged_output` they meet in the warp's rows of `tile`, and leave it as whole chunks.
     """
+    if config.staged_output:
+        put_fragments(config, tile, tile_row, x)
+        sync_warp()  # lanes read what other lanes wrote
+        _copy_rows(tile, tile_row, out, row)
+        return
+    for m in range(x.shape[0]):
+        for n in unroll(range(x.shape[1])):
+            for r in range(2):
+                if int32(row + row_of(m, r)) < out.rows and n < tile.chunks:
+                    pair = config.pack(x[m, n, r, 0], x[m, n, r, 1])
+                    _put_pair(out.at(int32(row + row_of(m, r)), 8 * n), pair)
+
+
+@device
+def put_fragments(config: Specialisation, tile: SharedTile, tile_row: int, x: Registers) -> None:
+    """Round the warp's matrix `x` into its rows of `tile`."""
     for m in range(x.shape[0]):
         for n in unroll(range(x.shape[1])):
             for r in range(2):
                 pair = config.pack(x[m, n, r, 0], x[m, n, r, 1])
-                if config.staged_output:
-                    _put_pair(tile.at(16 * m + 8 * r, n, tile_row + row_of(0, 0), 0), pair)
-                elif int32(row + row_of(m, r)) < out.rows and n < tile.chunks:
-                    _put_pair(out.at(int32(row + row_of(m, r)), 8 * n), pair)
-    if config.staged_output:
-        sync_warp()  # lanes read what other lanes wrote
-        _copy_rows(tile, tile_row, out, row)
+                _put_pair(tile.at(16 * m + 8 * r, n, tile_row + row_of(0, 0), 0), pair)
 
 
 @device

@@ -96,9 +96,9 @@ class Summarise(NamedTuple):
 
 def summarise(config: SummaryConfig, work: Summarise) -> None:
     """A block makes a pair of words. A warp takes a cell at a time, and a lane one of its keys."""
-    place, word = divide(block_index(), work.words)
-    place, row = divide(place, work.rows)
-    batch, head = divide(place, work.heads)
+    number, word = divide(block_index(), work.words)
+    number, row = divide(number, work.rows)
+    batch, head = divide(number, work.heads)
     sequence = work.sequences.find(config, batch)
     tokens = range(int32(row * CELL_TOKENS), min(int32((row + 1) * CELL_TOKENS), sequence.tokens))
     warp, warps = thread_index() // 32, config.threads // 32
@@ -109,7 +109,8 @@ def summarise(config: SummaryConfig, work: Summarise) -> None:
         any_shown = any_hidden = False
         if key < sequence.end_key:
             for token in tokens:
-                shown = work.pattern.shows(config, batch, head, token, key)
+                place = (key, int32(token)) if config.transposed else (int32(token), key)
+                shown = work.pattern.shows(config, batch, head, *place)
                 any_shown |= shown
                 any_hidden |= not shown
         shows |= int(any_lane(any_shown)) << cell

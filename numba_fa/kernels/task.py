@@ -6,6 +6,8 @@ from ..config import Specialisation
 from ..language.arithmetic import divide, int32
 from ..language.declarations import struct
 
+Corner = tuple[int, int]  # the first query and the first key of a warp's scores
+
 
 class Sequence(NamedTuple):
     """Where a sequence lies. The positions of its tokens count from its own start."""
@@ -16,6 +18,15 @@ class Sequence(NamedTuple):
     first_key: int  # the task reads no key before this,
     end_key: int  # and none from this on
     diagonal: int  # of the first token
+
+
+class Span(NamedTuple):
+    """The tokens of one sequence and head in some array."""
+
+    batch: int
+    head: int
+    start: int
+    tokens: int
 
 
 @struct
@@ -50,6 +61,11 @@ class Task(NamedTuple):
             return int32(self.head + member), token
         return int32(self.head), query
 
-    def existing_key(self, key: int) -> int:
-        """Likewise for a key."""
-        return min(int32(key), int32(self.sequence.end_key - 1))
+    def locate(self, config: Specialisation, query: int, key: int) -> tuple[int, int, int]:
+        """A score's head, token and key, as the caller counts them. They always exist."""
+        head, token = self.head_and_token(config, query)
+        key = min(int32(key), int32(self.sequence.end_key - 1))
+        return (head, key, token) if config.transposed else (head, token, key)
+
+    def keys(self) -> Span:
+        return Span(self.batch, self.kv_head, self.sequence.k_start, self.sequence.end_key)

@@ -3,10 +3,12 @@
 Tiles are stored as in `shared_tiles`, in panels of 64 columns. The hardware undoes the swizzle.
 """
 
+import numpy as np
+
 from ..config import HopperSpecialisation
 from ..language.arithmetic import int32, unroll
 from ..language.declarations import device
-from ..language.memory import Pointer, ptr
+from ..language.memory import Pointer, ptr, registers
 from ..language.threads import thread_index
 from ..language.types import Registers
 from ..ptx.ampere import ldmatrix
@@ -18,6 +20,7 @@ from ..ptx.wgmma import (
     wgmma_commit,
     wgmma_fence,
     wgmma_wait,
+    wgmma_wait_except_last,
 )
 from .shared_tiles import SharedTile
 
@@ -32,7 +35,7 @@ def load_queries(config: HopperSpecialisation, q: Registers, q_tile: Pointer) ->
     warp_row, lane = thread_index() // 32 % 4 * 16, thread_index() % 32
     for k in unroll(range(config.qk_steps)):
         ldmatrix(ptr(q, k), tile.at(0, 2 * k, warp_row + lane % 16, lane // 16))
-    _pin_operand(q)
+    pin_operand(q)
 
 
 @device
@@ -54,13 +57,21 @@ def start_scores(
 
 
 @device
+def start_shared_product(
+    config: HopperSpecialisation, c: Registers, a: Pointer, b: Pointer
+) -> None:
+    """`start_scores`, for a config whose left operand stays in shared memory."""
+    start_scores(config, c, registers((config.qk_steps, 4), np.uint32(0)), a, b)
+
+
+@device
 def start_output(
     config: HopperSpecialisation, acc: Registers, p: Registers, v_tile: Pointer
 ) -> None:
     """Start O += P V."""
     v_start = _descriptor_low(v_tile, config.block_k)
     pin_accumulator(acc)
-    _pin_operand(p)
+    pin_operand(p)
     wgmma_fence()
     for k in unroll(range(config.pv_steps)):
         b = join_words(v_start + 16 * k * 8, _DESCRIPTOR_HIGH)
@@ -69,12 +80,34 @@ def start_output(
 
 
 @device
+def start_transposed(
+    config: HopperSpecialisation, c: Registers, a: Pointer, b: Pointer, accumulate: bool
+) -> None:
+    """Start c = a.T @ b, or add that to c, for two panels of 64 rows. Commit it later."""
+    a_start, b_start = _descriptor_low(a, 64), _descriptor_low(b, 64)
+    for k in unroll(range(4)):
+        left = join_words(a_start + 16 * k * 8, _DESCRIPTOR_HIGH)
+        right = join_words(b_start + 16 * k * 8, _DESCRIPTOR_HIGH)
+        config.transposed_from_shared(ptr(c), left, right, accumulate | (k > 0))
+
+
+@device
 def wait_for_products(scores: Registers, acc: Registers, p: Registers) -> None:
     """Wait for all that have been started."""
     wgmma_wait()
     pin_accumulator(scores)
     pin_accumulator(acc)
-    _pin_operand(p)
+    pin_operand(p)
+
+
+@device
+def wait_for(result: Registers, leaves_last: bool) -> None:
+    """Wait for a product. If it `leaves_last`, the one that was started after it goes on."""
+    if leaves_last:
+        wgmma_wait_except_last()
+    else:
+        wgmma_wait()
+    pin_accumulator(result)
 
 
 @device
@@ -85,7 +118,7 @@ def pin_accumulator(x: Registers) -> None:
 
 
 @device
-def _pin_operand(a: Registers) -> None:
+def pin_operand(a: Registers) -> None:
     for k in unroll(range(a.shape[0])):
         pin_words(ptr(a, k))
 

@@ -46,16 +46,19 @@ Int64 = Annotated[int, MachineType(np.int64)]
 Uint32 = Annotated[int, MachineType(np.uint32)]
 Uint64 = Annotated[int, MachineType(np.uint64)]
 Float32 = Annotated[np.float32, MachineType(np.float32)]
+Float64 = Annotated[np.float64, MachineType(np.float64)]
 Real = Annotated[Any, MachineType("real")]
 """A number in the precision that the kernel computes in: float32 or float64."""
 
 ElementPointer = Annotated[Pointer, MachineType("element", is_pointer=True)]
 """Points at values of the kernel's input type. 16-bit floats travel as uint16."""
+RealPointer = Annotated[Pointer, MachineType("real", is_pointer=True)]
 TotalPointer = Annotated[Pointer, MachineType("total", is_pointer=True)]
 BytePointer = Annotated[Pointer, MachineType(np.uint8, is_pointer=True)]
 Int32Pointer = Annotated[Pointer, MachineType(np.int32, is_pointer=True)]
 HalfPointer = Annotated[Pointer, MachineType(np.uint16, is_pointer=True)]
 Float32Pointer = Annotated[Pointer, MachineType(np.float32, is_pointer=True)]
+Float64Pointer = Annotated[Pointer, MachineType(np.float64, is_pointer=True)]
 BarrierPointer = Annotated[Pointer, MachineType(np.uint64, is_pointer=True)]
 
 TENSOR_MAP = MachineType(np.void)

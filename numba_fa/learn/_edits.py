@@ -30,7 +30,7 @@ def edited(file: str, old: str, new: str) -> Iterator[None]:
     for name, text in ("file", file), ("old", old), ("new", new):
         if not isinstance(text, str):
             raise TypeError(f"{name} is {text!r}; use a string")
-    files = sorted(path.name for path in _FOLDER.glob("[!_.]*.py"))
+    files = sorted(x.relative_to(_FOLDER).as_posix() for x in _FOLDER.rglob("[!_.]*.py"))
     if file not in files:
         raise ValueError(f"file is {file!r}; use one of {', '.join(files)}")
     if file in EDITED_FILES:
@@ -41,7 +41,8 @@ def edited(file: str, old: str, new: str) -> Iterator[None]:
             f"old occurs {source.count(old)} times in {file}; give text that is unique"
         )
 
-    functions = list(_functions(import_module(f"{kernels.__name__}.{file.removesuffix('.py')}")))
+    module = file.removesuffix(".py").replace("/", ".")
+    functions = list(_functions(import_module(f"{kernels.__name__}.{module}")))
     first = source.count("\n", 0, source.index(old)) + 1
     if not any(_in_body(f.__code__, first, first + old.rstrip().count("\n")) for f in functions):
         raise ValueError(f"old is not within the body of one function of {file}; edit a use of it")

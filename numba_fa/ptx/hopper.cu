@@ -60,6 +60,27 @@ INSTRUCTION int tma_load(u16 *target, u64 map, int column, int token, int head, 
   return 0;
 }
 
+INSTRUCTION int bulk_load(float *target, const float *source, int size, u64 *barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1], %2, [%3];"
+               :: "r"(shared(target)), "l"(__cvta_generic_to_global(source)), "r"(size),
+                  "r"(shared(barrier)) : "memory");
+  return 0;
+}
+
+// ---- Operands that threads write ----
+
+INSTRUCTION int stmatrix(u16 *row, const u32 *r) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};"
+               :: "r"(shared(row)), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
+  return 0;
+}
+
+INSTRUCTION int fence_for_async_reads() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  return 0;
+}
+
 // ---- Global memory ----
 
 INSTRUCTION int atomic_increment(int *counter) {

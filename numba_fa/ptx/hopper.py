@@ -13,12 +13,14 @@ from ..language.tensor_maps import TensorMap
 from ..language.threads import SimulationError, running
 from ..language.types import (
     BarrierPointer,
+    Float32Pointer,
     HalfPointer,
     Int32,
     Int32Pointer,
     TensorMapAddress,
+    Uint32Registers,
 )
-from .layouts import swizzle_128
+from .layouts import gather, swizzle_128
 
 # ---- Barriers ----
 
@@ -172,6 +174,19 @@ def tma_load(
     _mbarrier(barrier).copies.append((copy, box.nbytes))
 
 
+@instruction
+def bulk_load(
+    target: Float32Pointer, source: Float32Pointer, size: Int32, barrier: BarrierPointer
+) -> None:
+    """Start copying `size` bytes, in whole chunks, to shared memory. `barrier` counts them."""
+    if size % 16:
+        raise SimulationError(f"misaligned: the TMA copies multiples of 16 bytes, not {size}")
+    offsets = np.arange(0, size, 16)
+    chunks = source.memory.read_chunks(source.address + offsets)
+    copy = target.memory.start_write_chunks(target.address + offsets, chunks)
+    _mbarrier(barrier).copies.append((copy, size))
+
+
 def _read_box(tensor: TensorMap, column: int, token: int, head: int, batch: int) -> Any:
     """The box's chunks, row after row."""
     row, chunk = np.indices((tensor.box_tokens, 8)).reshape(2, -1)
@@ -184,6 +199,24 @@ def _read_box(tensor: TensorMap, column: int, token: int, head: int, batch: int)
     box = np.zeros((len(row), 16), np.uint8)
     box[inside] = tensor.data.memory.read_chunks(addresses[inside])
     return box
+
+
+# ---- Operands that threads write ----
+
+
+@instruction
+def stmatrix(row: HalfPointer, fragments: Uint32Registers) -> None:
+    """The reverse of `ldmatrix`."""
+    row.memory.write(row.address, running.thread.with_warp(_stmatrix, fragments).tobytes())
+
+
+def _stmatrix(lanes: Sequence[Any]) -> Any:
+    return gather(np.frombuffer(b"".join(lanes), np.uint16), down=4, across=1)
+
+
+@instruction
+def fence_for_async_reads() -> None:
+    """Let `wgmma` see this thread's stores to shared memory, once a barrier has followed."""
 
 
 # ---- Global memory ----

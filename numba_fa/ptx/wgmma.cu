@@ -20,6 +20,11 @@ INSTRUCTION int wgmma_wait() {
   return 0;
 }
 
+INSTRUCTION int wgmma_wait_except_last() {
+  asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+  return 0;
+}
+
 INSTRUCTION u32 shared_address(const u16 *p) { return (u32)__cvta_generic_to_shared(p); }
 
 INSTRUCTION u64 join_words(u32 low, u32 high) {
@@ -81,9 +86,10 @@ INSTRUCTION int pin_words(u32 *r) {
   "  wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE " {" NAMES_##N "}, "
 
 // I0 to I5 are the numbers of the operands that follow the accumulators.
-#define DEFINE_FROM_SHARED(NAME, N, TYPE, I0, I1, I2)                       \
+#define DEFINE_FROM_SHARED(NAME, N, TYPE, TRANSPOSE, I0, I1, I2)            \
   INSTRUCTION int NAME(float *d, u64 a, u64 b, int accumulate) {            \
-    asm volatile(WGMMA(N, TYPE, I0) "%" #I2 ", %" #I1 ", p, 1, 1, 0, 0; }"  \
+    asm volatile(WGMMA(N, TYPE, I0) "%" #I2 ", %" #I1                       \
+                 ", p, 1, 1, " #TRANSPOSE ", " #TRANSPOSE "; }"             \
                  : VALUES_##N : "r"(accumulate), "l"(b), "l"(a));           \
     return 0;                                                               \
   }
@@ -96,7 +102,7 @@ INSTRUCTION int pin_words(u32 *r) {
     return 0;                                                                                 \
   }
 #define DEFINE_FORMS(DTYPE, TYPE, N, I0, I1, I2, I3, I4, I5)                                  \
-  DEFINE_FROM_SHARED(wgmma_ss_##DTYPE##_##N, N, TYPE, I0, I1, I2)                             \
+  DEFINE_FROM_SHARED(wgmma_ss_##DTYPE##_##N, N, TYPE, 0, I0, I1, I2)                          \
   DEFINE_FROM_REGISTERS(wgmma_rs_##DTYPE##_##N, N, TYPE, 0, I0, I1, I2, I3, I4, I5)           \
   DEFINE_FROM_REGISTERS(wgmma_rs_transposed_##DTYPE##_##N, N, TYPE, 1, I0, I1, I2, I3, I4, I5)
 #define DEFINE_WIDTH(N, I0, I1, I2, I3, I4, I5)                 \
@@ -119,3 +125,6 @@ DEFINE_WIDTH(208, 104, 105, 106, 107, 108, 109)
 DEFINE_WIDTH(224, 112, 113, 114, 115, 116, 117)
 DEFINE_WIDTH(240, 120, 121, 122, 123, 124, 125)
 DEFINE_WIDTH(256, 128, 129, 130, 131, 132, 133)
+
+DEFINE_FROM_SHARED(wgmma_ss_transposed_float16_64, 64, "f16", 1, 32, 33, 34)
+DEFINE_FROM_SHARED(wgmma_ss_transposed_bfloat16_64, 64, "bf16", 1, 32, 33, 34)

@@ -6,7 +6,7 @@ given by a 64-bit *descriptor*.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,15 +37,18 @@ class _Shape(NamedTuple):
     transposed: bool
 
 
-def _from_shared(dtype: str, width: int) -> Callable[..., None]:
-    shape = _Shape(_DTYPES[dtype], width, False)
+def _from_shared(dtype: str, width: int, transposed: bool) -> Callable[..., None]:
+    shape = _Shape(_DTYPES[dtype], width, transposed)
 
     def wgmma_ss(d: Float32Registers, a: Uint64, b: Uint64, accumulate: Int32) -> None:
-        """Start d (64 x width) = a (64x16) @ b (width x 16).T, plus d if `accumulate`."""
+        """Start d (64 x width) = a (64x16) @ b (width x 16).T, plus d if `accumulate`.
+
+        If `transposed`, a is stored as 16x64 and b as 16 x width.
+        """
         running.thread.with_warp(_wgmma, d, a, b, accumulate, shape)
         _started().append(InFlight(d, width // 2, may_read=False))
 
-    wgmma_ss.__name__ += f"_{dtype}_{width}"
+    wgmma_ss.__name__ += f"{'_transposed' if transposed else ''}_{dtype}_{width}"
     return instruction(wgmma_ss)
 
 
@@ -62,7 +65,8 @@ def _from_registers(dtype: str, width: int, transposed: bool) -> Callable[..., N
 
 
 # By dtype and width.
-WGMMA_SS = {(t, n): _from_shared(t, n) for t in _DTYPES for n in WIDTHS}
+WGMMA_SS = {(t, n): _from_shared(t, n, False) for t in _DTYPES for n in WIDTHS}
+WGMMA_SS_TRANSPOSED = {(t, 64): _from_shared(t, 64, True) for t in _DTYPES}
 WGMMA_RS = {(t, n): _from_registers(t, n, False) for t in _DTYPES for n in WIDTHS}
 WGMMA_RS_TRANSPOSED = {(t, n): _from_registers(t, n, True) for t in _DTYPES for n in WIDTHS}
 
@@ -75,24 +79,24 @@ def wgmma_fence() -> None:
 @instruction
 def wgmma_commit() -> None:
     """Make the products started so far ones that can be waited for."""
-    running.thread.state.setdefault("wgmma committed", []).extend(_started())
-    _started().clear()
+    thread = running.thread
+    _committed().append((thread.state.pop("wgmma started", []), _own_count()))
 
 
 @instruction
 def wgmma_wait() -> None:
     """Wait for every committed product. Until then its registers and tiles belong to it."""
-    thread = running.thread
-    started, mine = _warpgroup_counts(), thread.index // 32 % 4
-    thread.wait_until(
-        lambda: min(started) >= started[mine],
-        lambda: "the rest of their warpgroup to start the same products",
-    )
-    for loan in thread.state.pop("wgmma committed", ()):
-        loan.finish()
-    thread.warp_signal.arrive()  # one lane has stood for the warp's reads of shared memory
-    thread.with_warp(_wgmma_wait)
-    thread.warp_signal.observe()
+    _finish_all_but(0)
+    running.thread.with_warp(_wgmma_wait)
+    running.thread.warp_signal.observe()
+
+
+@instruction
+def wgmma_wait_except_last() -> None:
+    """`wgmma_wait`, but the products of the latest commit may go on."""
+    _finish_all_but(1)
+    running.thread.with_warp(_wgmma_wait)
+    running.thread.warp_signal.observe()
 
 
 @instruction
@@ -122,6 +126,28 @@ def _started() -> list[InFlight | Transfer]:
     return running.thread.state.setdefault("wgmma started", [])
 
 
+def _committed() -> list[tuple[list[InFlight | Transfer], int]]:
+    """For each commit, what it holds, and how many products the warp had started by then."""
+    return running.thread.state.setdefault("wgmma committed", [])
+
+
+def _finish_all_but(commits: int) -> None:
+    thread, counts = running.thread, _warpgroup_counts()
+    while len(_committed()) > commits:
+        loans, count = _committed().pop(0)
+        thread.wait_until(
+            partial(lambda count: min(counts) >= count, count),
+            lambda: "the rest of their warpgroup to start the same products",
+        )
+        for loan in loans:
+            loan.finish()
+    thread.warp_signal.arrive()  # one lane has stood for the warp's reads of shared memory
+
+
+def _own_count() -> int:
+    return _warpgroup_counts()[running.thread.index // 32 % 4]
+
+
 def _warpgroup_counts() -> list[int]:
     """How many products each of its warps has started."""
     thread = running.thread
@@ -138,7 +164,7 @@ def _wgmma(all_d: Sequence[Registers], all_a: Sequence[Any], *uniform: Sequence[
     if isinstance(a, np.ndarray):
         left = gather(unpack(all_a, shape.dtype), down=2, across=2)
     else:
-        left, read = _start_read(a, 64, False, shape.dtype)
+        left, read = _start_read(a, 64, shape.transposed, shape.dtype)
         left = left[thread.index // 32 % 4 * 16 :][:16]
         reads.append(read)
     right, read = _start_read(b, shape.width, shape.transposed, shape.dtype)

@@ -5,7 +5,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from ._formula import Formula, Options
-from ._inputs import Layout, belong_together, check_layout, floats, keys_in_range, swapped
+from ._inputs import Array, Layout, belong_together, check_layout, floats, keys_in_range, swapped
 
 
 def attention(
@@ -19,16 +19,8 @@ def attention(
     **options: Unpack[Options],
 ) -> Any:
     """`numba_fa.attention` for host arrays, with float64 results. It stores all the scores."""
-    check_layout(layout)
-    q, k, v = map(floats, (q, k, v))
-    shapes = f"q is {q.shape}, k is {k.shape} and v is {v.shape}"
-    if {q.ndim, k.ndim, v.ndim} not in ({2}, {4}):
-        raise ValueError(f"{shapes}; pass all with four axes, or all as (seq, head_dim)")
-    one_head = q.ndim == 2
-    q, k, v = (x[None, None] if one_head else swapped(x, layout) for x in (q, k, v))
-    if len(q) != len(k) or not belong_together(q, k, v):
-        raise ValueError(f"{shapes}, which do not belong together in layout {layout!r}")
-
+    one_head = np.ndim(q) == 2
+    q, k, v = heads_first(q, k, v, layout)
     batch, heads, queries, _ = q.shape
     keys = k.shape[2]
     formula = Formula(options, (batch, heads, queries, keys))
@@ -39,3 +31,16 @@ def attention(
     else:
         out = np.ascontiguousarray(swapped(out, layout))
     return (out, lse) if return_lse else out
+
+
+def heads_first(q: Any, k: Any, v: Any, layout: Layout) -> tuple[Array, Array, Array]:
+    """As float64 (batch, heads, seq, head_dim) arrays."""
+    check_layout(layout)
+    q, k, v = map(floats, (q, k, v))
+    shapes = f"q is {q.shape}, k is {k.shape} and v is {v.shape}"
+    if {q.ndim, k.ndim, v.ndim} not in ({2}, {4}):
+        raise ValueError(f"{shapes}; pass all with four axes, or all as (seq, head_dim)")
+    q, k, v = (x[None, None] if x.ndim == 2 else swapped(x, layout) for x in (q, k, v))
+    if len(q) != len(k) or not belong_together(q, k, v):
+        raise ValueError(f"{shapes}, which do not belong together in layout {layout!r}")
+    return q, k, v

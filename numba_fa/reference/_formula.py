@@ -6,6 +6,7 @@ from typing import Any, Literal, TypedDict
 
 import numpy as np
 
+from ._dropout import dropout_factors
 from ._inputs import Array, broadcast, floats
 
 
@@ -22,6 +23,9 @@ class Options(TypedDict, total=False):
     sinks: Any
     score_mod: Callable[[float, int, int, int, int], float] | None
     mask_mod: Callable[[int, int, int, int], Any] | None
+    dropout: float
+    seed: int | None
+    score_mod_derivative: Callable[[float, int, int, int, int], float] | None
 
 
 class Formula:
@@ -33,6 +37,10 @@ class Formula:
         self.scale = options.get("scale")
         self.softcap = options.get("softcap")
         self.score_mod, self.mask_mod = options.get("score_mod"), options.get("mask_mod")
+        self.score_mod_derivative = options.get("score_mod_derivative")
+        self.dropout, self.seed = options.get("dropout", 0.0), options.get("seed")
+        if not 0 <= self.dropout <= 1 or (self.dropout and self.seed is None):
+            raise ValueError(f"dropout is {self.dropout!r}; use 0 to 1, and pass a seed with it")
         if self.softcap is not None and not 0 < self.softcap < np.inf:
             raise ValueError(f"softcap is {self.softcap!r}; use a finite number above 0, or None")
 
@@ -62,26 +70,73 @@ class Formula:
 
         Keys that are not among the (batch, seq_k) `real_keys` are hidden, whatever they hold.
         """
-        batch, heads, queries, _ = q.shape
-        keys = k.shape[2]
-        indices = range(first_batch, first_batch + batch), *map(range, (heads, queries, keys))
+        indices = _indices(q, k, first_batch)
+        k, v = (_for_each_head(x, q, real_keys) for x in (k, v))
+        weights, lse = self._softmax(self._scores(q, k, indices)[-1], indices, real_keys)
+        sees_nothing = ~weights.any(axis=-1, keepdims=True)
+        return np.where(sees_nothing, 0, weights * self._kept(indices) @ v), lse
+
+    @np.errstate(all="ignore")
+    def differentiate(
+        self,
+        dout: Array,
+        dlse: Array,
+        inputs: tuple[Array, Array, Array],
+        first_batch: int = 0,
+        real_keys: Array | None = None,
+    ) -> tuple[Array, Array, Array, Array, Array]:
+        """Of `attend`: by q, k and v, by each score's bias, and by the sinks."""
+        q, k, v = inputs
+        indices, kv_heads = _indices(q, k, first_batch), k.shape[1]
+        k, v = (_for_each_head(x, q, real_keys) for x in (k, v))
+        capped, biased, scores = self._scores(q, k, indices)
+        weights, lse = self._softmax(scores, indices, real_keys)
+
+        dweights = dout @ v.swapaxes(-1, -2) * self._kept(indices)
+        delta = (weights * dweights).sum(axis=-1) - np.where(lse == -np.inf, 0, dlse)
+        dbias = weights * (dweights - delta[..., None])
+        if self.score_mod is not None:
+            if self.score_mod_derivative is None:
+                raise ValueError("score_mod has no gradient by itself; pass score_mod_derivative")
+            slopes = _each_score(self.score_mod_derivative, biased, indices)
+            dbias = np.where(weights == 0, 0, dbias * slopes)
+        dscores = dbias * self._scale(q)
+        if self.softcap is not None:
+            dscores = dscores * (1 - (capped / self.softcap) ** 2)
+        dsinks = np.zeros(q.shape[1])
+        if self.sinks is not None:
+            shares = np.where(lse == -np.inf, 0, np.exp(self.sinks[:, None] - lse))
+            dsinks = -(shares * delta).sum(axis=(0, 2))
+
+        dk, dv = (
+            x.reshape(len(q), kv_heads, q.shape[1] // max(kv_heads, 1), *x.shape[2:]).sum(axis=2)
+            for x in (
+                dscores.swapaxes(-1, -2) @ q,
+                (weights * self._kept(indices)).swapaxes(-1, -2) @ dout,
+            )
+        )
+        return dscores @ k, dk, dv, dbias, dsinks
+
+    def _softmax(
+        self, scores: Array, indices: tuple[range, ...], real_keys: Array | None
+    ) -> tuple[Array, Array]:
+        """The weights and the lse."""
         visible = self._visible(indices)
         if real_keys is not None:
             visible = visible & real_keys[:, None, None, :]
-            v = np.where(real_keys[:, None, :, None], v, 0)
-        if k.shape[1] != heads:
-            k, v = (x.repeat(heads // x.shape[1], axis=1) for x in (k, v))
-        scores = np.where(visible, self._scores(q, k, indices), -np.inf)
-
+        scores = np.where(visible, scores, -np.inf)
         sinks = -np.inf if self.sinks is None else self.sinks[:, None, None]
-        peak = scores.max(axis=-1, keepdims=True, initial=-np.inf)
-        sees_nothing = peak == -np.inf
-        peak = np.maximum(peak, sinks)
+        peak = np.maximum(scores.max(axis=-1, keepdims=True, initial=-np.inf), sinks)
         shift = np.where(peak == -np.inf, 0, peak)
         weights = np.exp(scores - shift)
         total = weights.sum(axis=-1, keepdims=True) + np.exp(sinks - shift)
-        out = np.where(sees_nothing, 0, weights @ v / total)
-        return out, (peak + np.log(total))[..., 0]
+        return weights / np.where(total == 0, 1, total), (peak + np.log(total))[..., 0]
+
+    def _kept(self, indices: tuple[range, ...]) -> Any:
+        return dropout_factors(self.dropout, self.seed or 0, indices) if self.dropout else 1.0
+
+    def _scale(self, q: Array) -> float:
+        return 1 / np.sqrt(q.shape[-1]) if self.scale is None else self.scale
 
     def band(self, queries: int, keys: int) -> Array:
         """What `causal` and `window` leave visible."""
@@ -102,22 +157,39 @@ class Formula:
             visible = visible & kept.reshape(shape)
         return visible
 
-    def _scores(self, q: Array, k: Array, indices: tuple[range, ...]) -> Array:
-        scale = 1 / np.sqrt(q.shape[-1]) if self.scale is None else self.scale
-        scores = scale * (q @ k.swapaxes(-1, -2))
+    def _scores(self, q: Array, k: Array, indices: tuple[range, ...]) -> tuple[Array, Array, Array]:
+        """After the soft cap, after the bias, and after score_mod."""
+        scores = self._scale(q) * (q @ k.swapaxes(-1, -2))
         if self.softcap is not None:
             scores = self.softcap * np.tanh(scores / self.softcap)
+        capped = scores
         if self.slopes is not None:
             distance = abs(self._ahead_of_diagonal(*scores.shape[2:]))
             scores = scores - _part(self.slopes, indices[:2])[..., None, None] * distance
         if self.bias is not None:
             scores = scores + _part(self.bias, indices)
-        if self.score_mod is not None:
-            # np.float64 is a Python float that stays wide when it meets a captured float32.
-            pairs = zip(scores.flat, product(*indices), strict=True)
-            modified = (self.score_mod(score, *index) for score, index in pairs)
-            scores = np.fromiter(modified, np.float64).reshape(scores.shape)
-        return scores
+        if self.score_mod is None:
+            return capped, scores, scores
+        return capped, scores, _each_score(self.score_mod, scores, indices)
+
+
+def _indices(q: Array, k: Array, first_batch: int) -> tuple[range, ...]:
+    batch, heads, queries, _ = q.shape
+    return range(first_batch, first_batch + batch), *map(range, (heads, queries, k.shape[2]))
+
+
+def _for_each_head(x: Array, q: Array, real_keys: Array | None) -> Array:
+    """K or V, with zeros for its padding."""
+    if real_keys is not None:
+        x = np.where(real_keys[:, None, :, None], x, 0)
+    return x if x.shape[1] == q.shape[1] else x.repeat(q.shape[1] // x.shape[1], axis=1)
+
+
+def _each_score(function: Callable[..., Any], scores: Array, indices: tuple[range, ...]) -> Array:
+    # np.float64 is a Python float that stays wide when it meets a captured float32.
+    pairs = zip(scores.flat, product(*indices), strict=True)
+    results = (function(score, *index) for score, index in pairs)
+    return np.fromiter(results, np.float64).reshape(scores.shape)
 
 
 def _sides(window: tuple[int | None, int | None] | None, causal: bool) -> tuple[float, float]:

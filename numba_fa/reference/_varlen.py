@@ -21,6 +21,22 @@ def attention_varlen(
     **options: Unpack[Options],
 ) -> Any:
     """`numba_fa.attention_varlen`. A `max_seqlen` that is left out is the longest length."""
+    q, k, v = as_one_sequence(q, k, v)
+    _, heads, total, _ = q.shape
+    pieces, shape = cut(q, k, (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k))
+    formula = Formula(options, shape)
+
+    out, lse = np.zeros((total, heads, v.shape[3])), np.full((heads, total), -np.inf)
+    if formula.sinks is not None:  # also for the queries after the last sequence, which see no key
+        lse[:] = formula.sinks[:, None]
+    for b, (rows, columns) in enumerate(pieces):
+        own_out, own_lse = formula.attend(q[:, :, rows], k[:, :, columns], v[:, :, columns], b)
+        out[rows], lse[:, rows] = own_out[0].swapaxes(0, 1), own_lse[0]
+    return (out, lse) if return_lse else out
+
+
+def as_one_sequence(q: Any, k: Any, v: Any) -> tuple[Array, Array, Array]:
+    """As float64 (1, heads, total, head_dim) arrays."""
     q, k, v = map(floats, (q, k, v))
     shapes = f"q is {q.shape}, k is {k.shape} and v is {v.shape}"
     if {q.ndim, k.ndim, v.ndim} != {3}:
@@ -28,23 +44,20 @@ def attention_varlen(
     q, k, v = (x.swapaxes(0, 1)[None] for x in (q, k, v))
     if not belong_together(q, k, v):
         raise ValueError(f"{shapes}, which do not belong together")
+    return q, k, v
 
-    _, heads, total, _ = q.shape
-    q_starts = integers("cu_seqlens_q", cu_seqlens_q, None)
-    k_starts = integers("cu_seqlens_k", cu_seqlens_k, len(q_starts))
-    queries = _longest("q", q_starts, total, max_seqlen_q)
-    keys = _longest("k", k_starts, k.shape[2], max_seqlen_k)
+
+def cut(
+    q: Array, k: Array, starts: tuple[Any, Any], longest: tuple[int | None, int | None]
+) -> tuple[list[tuple[slice, slice]], tuple[int, int, int, int]]:
+    """Each sequence's queries and keys, and the shape that holds all their scores."""
+    q_starts = integers("cu_seqlens_q", starts[0], None)
+    k_starts = integers("cu_seqlens_k", starts[1], len(q_starts))
+    queries = _longest("q", q_starts, q.shape[2], longest[0])
+    keys = _longest("k", k_starts, k.shape[2], longest[1])
     batch = len(q_starts) - 1
-    formula = Formula(options, (batch, heads, queries, keys))
-
-    out, lse = np.zeros((total, heads, v.shape[3])), np.full((heads, total), -np.inf)
-    if formula.sinks is not None:  # also for the queries after the last sequence, which see no key
-        lse[:] = formula.sinks[:, None]
-    for b in range(batch):
-        rows, columns = slice(*q_starts[b : b + 2]), slice(*k_starts[b : b + 2])
-        own_out, own_lse = formula.attend(q[:, :, rows], k[:, :, columns], v[:, :, columns], b)
-        out[rows], lse[:, rows] = own_out[0].swapaxes(0, 1), own_lse[0]
-    return (out, lse) if return_lse else out
+    pieces = [(slice(*q_starts[b : b + 2]), slice(*k_starts[b : b + 2])) for b in range(batch)]
+    return pieces, (batch, q.shape[1], queries, keys)
 
 
 def _longest(side: str, starts: Array, total: int, given: int | None) -> int:

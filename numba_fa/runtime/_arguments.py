@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from .._work import Launch
-from ..language.tensor_maps import WORDS, TensorMap
+from ..language.tensor_maps import WORDS
 from ..language.types import TENSOR_MAP, MachineType, map_fields
 
 _MAP, _POINTER, _NUMBER = range(3)  # in the order of their cells
@@ -27,8 +27,12 @@ class ArgumentPacker:
             [field for field, sort in zip(fields, sorts, strict=True) if sort == wanted]
             for wanted in (_MAP, _POINTER, _NUMBER)
         )
-        self._maps: list[TensorMap] = [value for _, value in maps]
-        self._encoded_maps = b""
+        self._map_buffers = [value.data for _, value in maps]
+        self._encode_maps: Any = None
+        if maps:
+            from ._tensor_maps import encoder
+
+            self._encode_maps = encoder([value for _, value in maps])
         self._buffers = [value for _, value in pointers]
         self._numbers = b"".join(
             kind.resolve(launch.config).type(value).tobytes().ljust(8, b"\0")
@@ -40,15 +44,9 @@ class ArgumentPacker:
 
     def pack(self, addresses: Sequence[int]) -> int:
         """The address of the table. It holds until this thread's next call."""
-        if self._maps and not self._encoded_maps:
-            from ._tensor_maps import encode
-
-            self._encoded_maps = b"".join(encode(x, addresses[x.data]) for x in self._maps)
-        cells, table_address, map_movers = self._table.storage
-        pointers = map(addresses.__getitem__, self._buffers)
-        self._pack_into(cells, 0, self._encoded_maps, *pointers, self._numbers)
-        for move, tensor_map in zip(map_movers, self._maps, strict=False):
-            move(addresses[tensor_map.data])
+        find, (cells, table_address) = addresses.__getitem__, self._table.storage
+        maps = self._encode_maps(*map(find, self._map_buffers)) if self._map_buffers else b""
+        self._pack_into(cells, 0, maps, *map(find, self._buffers), self._numbers)
         return table_address
 
 
@@ -63,13 +61,8 @@ class _Table(threading.local):
         self._entries = (ctypes.c_void_p * len(words))()
         for cell, word in enumerate(sorted(range(len(words)), key=words.__getitem__)):
             self._entries[word] = start + 8 * cell
-        movers = []
-        if _MAP in sorts:
-            from ._tensor_maps import mover
-
-            movers = [mover(start + 8 * WORDS * i) for i in range(sorts.count(_MAP))]
         cells = (ctypes.c_uint64 * len(words)).from_buffer(room, padding)
-        self.storage = cells, ctypes.addressof(self._entries), movers
+        self.storage = cells, ctypes.addressof(self._entries)
 
 
 _table = cache(_Table)

@@ -50,7 +50,7 @@ def _ready_launch(launch: Launch, device: int) -> tuple[Any, ...]:
 def _function(kernel: Kernel, config: Config, device: int) -> Any:
     key = kernel, config, device
     if key not in _functions:
-        with _load_lock, _driver.relaxed_capture():
+        with _load_lock, _driver.sparing_any_capture():
             if key not in _functions:
                 cubin = get_cubin(kernel, config, _driver.describe_device(device).capability)
                 _functions[key] = _driver.load_function(cubin, device, config.shared_bytes)

@@ -10,7 +10,7 @@ from ..language.declarations import Config, Kernel
 from ..language.types import TENSOR_MAP, MachineType, map_fields
 from ._cubins import compiler_required
 from ._driver import MAX_DYNAMIC_SHARED, checked, on_device
-from ._tensor_maps import encode
+from ._tensor_maps import encoder
 
 
 @cache
@@ -29,7 +29,7 @@ def with_addresses(arguments: Any, addresses: Sequence[int], device: int) -> Any
 
     def fill_in(kind: MachineType, value: Any) -> Any:
         if kind is TENSOR_MAP:
-            first, *others = memoryview(encode(value, addresses[value.data])).cast("Q")
+            first, *others = memoryview(encoder([value])(addresses[value.data])).cast("Q")
             return first, tuple(others)
         return addresses[value] if kind.is_pointer else value
 

@@ -1,7 +1,8 @@
 """The CUDA driver: devices, contexts, modules, streams and copies."""
 
+import gc
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -95,17 +96,22 @@ def on_device(device: int) -> Iterator[None]:
 
 
 @contextmanager
-def relaxed_capture() -> Iterator[None]:
-    """Let this thread free memory and graphs without spoiling a CUDA graph that is being captured.
+def sparing_any_capture() -> Iterator[None]:
+    """Compile and load without spoiling a CUDA graph that is being captured.
 
-    A compile sets off Python's garbage collector, which frees whatever other code has dropped.
+    A compile would set off Python's garbage collector, which frees what other code has dropped.
+    Relaxed mode allows that for memory, but not for everything, so the collector pauses too.
     """
+    collects = gc.isenabled()
+    gc.disable()
     relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
     before = checked(driver.cuThreadExchangeStreamCaptureMode(relaxed))
     try:
         yield
     finally:
         driver.cuThreadExchangeStreamCaptureMode(before)
+        if collects:
+            gc.enable()
 
 
 def kernel_name(cubin: bytes) -> bytes:
@@ -163,6 +169,13 @@ def device_memory(size: int) -> Iterator[int]:
         yield int(address)
     finally:
         driver.cuMemFree(address)
+
+
+def set_words(device: int, address: int, words: Iterable[int], stream: int) -> None:
+    """Write 32-bit values. Unlike an upload, this neither waits nor keeps a host address."""
+    with on_device(device):
+        for i, word in enumerate(words):
+            checked(driver.cuMemsetD32Async(address + 4 * i, word, 1, stream))
 
 
 def upload(device_address: int, host_address: int, size: int, stream: int) -> None:

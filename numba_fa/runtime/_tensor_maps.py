@@ -1,18 +1,40 @@
 """Tensor maps in the driver's encoding."""
 
 import ctypes
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
 
 from cuda.bindings import driver
 
 from ..language.tensor_maps import WORDS, TensorMap
 from ._driver import checked
 
+_REMEMBERED = 32  # an allocator hands out the same few addresses again and again
 
-def encode(tensor: TensorMap, address: int) -> bytes:
+
+def encoder(tensors: Sequence[TensorMap]) -> Callable[..., bytes]:
+    """A function from the addresses of their arrays to all their encodings."""
+    encoded: list[Any] = []
+    lock = threading.Lock()
+
+    @lru_cache(_REMEMBERED)
+    def encode_all(*addresses: int) -> bytes:
+        with lock:
+            if not encoded:
+                encoded.extend(list(map(_encode, tensors, addresses)))
+            for each, address in zip(encoded, addresses, strict=True):
+                checked(driver.cuTensorMapReplaceAddress(each, address))  # quicker than encoding
+            return b"".join([ctypes.string_at(each.getPtr(), 8 * WORDS) for each in encoded])
+
+    return encode_all
+
+
+def _encode(tensor: TensorMap, address: int) -> Any:
     batch, tokens, heads, columns = tensor.shape
     batch_stride, token_stride, head_stride = tensor.strides
-    encoded = checked(
+    return checked(
         driver.cuTensorMapEncodeTiled(
             driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
             4,
@@ -27,10 +49,3 @@ def encode(tensor: TensorMap, address: int) -> bytes:
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # zeros
         )
     )
-    return ctypes.string_at(encoded.getPtr(), 8 * WORDS)
-
-
-def mover(place: int) -> Callable[[int], None]:
-    """A function that points the map at `place` to another array: far quicker than encoding."""
-    stored = driver.CUtensorMap(place)
-    return lambda address: checked(driver.cuTensorMapReplaceAddress(stored, address))

@@ -9,6 +9,8 @@ import numpy as np
 from .._work import Launch, Runner, Work
 from ..config._gpu import Gpu
 from ..kernels.append import append_rows
+from ..kernels.backward.finish import finish_dbias, finish_dq, finish_dsinks
+from ..kernels.backward.notes import prepare as prepare_notes
 from ..kernels.copy import copy_rows
 from ..kernels.merge import merge_splits
 from ..kernels.summary import summarise
@@ -20,7 +22,16 @@ from ._scheduler import run_grid
 
 SIMULATED_GPU = Gpu("the simulated H100", (9, 0), 227 * 1024, 132, 50 * 2**20)
 
-_HELPERS = copy_rows, append_rows, summarise, merge_splits
+_HELPERS = (
+    copy_rows,
+    append_rows,
+    summarise,
+    merge_splits,
+    prepare_notes,
+    finish_dq,
+    finish_dbias,
+    finish_dsinks,
+)
 
 
 def prepare(work: Work) -> Runner:

@@ -62,8 +62,9 @@ class WarpDebugger(pdb.Pdb):
         """So that `break softmax.py:40` works without the package's path."""
         shipped = _KERNELS / filename
         path = super().lookupmodule(filename) or (str(shipped) if shipped.is_file() else None)
-        if path and Path(path).parent == _KERNELS and Path(path).name in EDITED_FILES:
-            return f"<edited {Path(path).name}>"
+        for file in EDITED_FILES:
+            if path and Path(path) == _KERNELS / file:
+                return f"<edited {file}>"
         return path
 
     def do_matrix(self, expression: str) -> None:

@@ -45,13 +45,14 @@ def test_torch(backend, torch, dtype):
 
 
 @pytest.mark.parametrize("name", ["q", "k", "v", "out"])
-def test_a_tensor_that_needs_a_gradient_is_refused(backend, torch, name):
+def test_out_takes_no_part_in_autograd(backend, torch, name):
     q, k, v = random_qkv(3, 3)
     tensors = {
         n: to_torch(torch, x, backend) for n, x in {"q": q, "k": k, "v": v, "out": q}.items()
     }
     tensors[name] = torch.nn.Parameter(tensors[name])
-    with pytest.raises(ValueError, match=rf"{name} needs a gradient.*torch\.no_grad"):
+    refusal = r"out needs a gradient.*torch\.no_grad" if name == "out" else "out was given"
+    with pytest.raises(ValueError, match=refusal):
         numba_fa.attention(**tensors, backend=backend)
     with torch.no_grad():
         assert_accurate(from_torch(numba_fa.attention(**tensors, backend=backend)), q, k, v)

@@ -8,30 +8,45 @@ from hypothesis import strategies as st
 
 import numba_fa
 from numba_fa import KernelConfig
-from numba_fa.api import _call
 from numba_fa.kernels import wgmma_products
-from numba_fa.kernels.feed import Feed
+from numba_fa.kernels.task_slots import TaskSlots
 from numba_fa.language.threads import thread_index
-from numba_fa.simulator import _backend
 
 from ..support import assert_accurate, attend, bfloat16, random_qkv, small_config
+from .cases import cases
 
-
-@pytest.fixture(autouse=True)
-def _two_multiprocessors(monkeypatch):
-    """So that a simulated block does several tasks."""
-    monkeypatch.setattr(
-        _backend, "SIMULATED_GPU", _backend.SIMULATED_GPU._replace(multiprocessors=2)
-    )
-    _call._plan.cache_clear()
-    yield
-    _call._plan.cache_clear()
+pytestmark = pytest.mark.usefixtures("two_multiprocessors")
 
 
 @pytest.mark.parametrize(
-    ("block_q", "block_k", "dim", "dim_v"),
-    [(128, 32, 16, 16), (192, 48, 24, 8), (256, 16, 16, 16), (256, 32, 208, 8), (192, 64, 136, 40)],
+    ("block_q", "block_k", "dim", "dim_v", "heads", "causal"),
+    [
+        (128, 32, 16, 16, 3, False),
+        (192, 48, 24, 8, 2, "top_left"),
+        (256, 16, 16, 16, 2, True),
+        (256, 32, 208, 8, 2, True),
+        (192, 64, 136, 40, 2, True),
+    ],
 )
+def test_pipelines_go_on_from_task_to_task(block_q, block_k, dim, dim_v, heads, causal):
+    """Two tasks a head, of up to three steps, so that tasks begin at different stages."""
+    sizes = {"heads": heads, "kv_heads": 1, "dim": dim, "dim_v": dim_v}
+    q, k, v = random_qkv(block_q + 2 * block_k // 3, 2 * block_k + 7, **sizes)
+    config = KernelConfig("wgmma", block_q=block_q, block_k=block_k)
+    result = attend("simulator", q, k, v, causal=causal, return_lse=True, config=config)
+    assert_accurate(result, q, k, v, causal=causal)
+
+
+SHAPES = [
+    (128, 32, 16, 16),
+    (192, 48, 24, 8),
+    (256, 16, 16, 16),
+    (256, 32, 208, 8),
+    (192, 64, 136, 40),
+]
+
+
+@cases(("block_q", "block_k", "dim", "dim_v"), SHAPES, not_simulated=SHAPES[1:])
 def test_many_tasks_per_block(backend, block_q, block_k, dim, dim_v):
     @settings(max_examples=3 if backend == "simulator" else 25)
     @given(st.sampled_from([True, "top_left", False]), st.integers(0, 99))
@@ -70,13 +85,13 @@ def simulate():
 
 def test_q_is_released_only_after_a_product_has_used_it(monkeypatch):
     """The simulator's `ldmatrix` is instant, so a wrong result would not show this."""
-    events, release, wait = [], Feed.release_task, wgmma_products.wgmma_wait
+    events, release, wait = [], TaskSlots.release, wgmma_products.wgmma_wait
 
     def note(event):
         if thread_index() == 0:
             events.append(event)
 
     monkeypatch.setattr(wgmma_products, "wgmma_wait", lambda: (wait(), note("wait")))
-    monkeypatch.setattr(Feed, "release_task", lambda x: (note("release"), release(x)))
+    monkeypatch.setattr(TaskSlots, "release", lambda x: (note("release"), release(x)))
     assert simulate() < 0.01
     assert events.index("wait") < events.index("release")

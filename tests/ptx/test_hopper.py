@@ -12,7 +12,8 @@ from numba_fa.language.memory import ptr, registers, reinterpret
 from numba_fa.language.tensor_maps import TensorMap, address_of
 from numba_fa.language.threads import shared_memory, sync_block, thread_index
 from numba_fa.language.types import ElementPointer, Int32, Int32Pointer, TensorMapArgument
-from numba_fa.ptx import hopper, wgmma
+from numba_fa.ptx import atomics, hopper, wgmma
+from numba_fa.ptx.ampere import ldmatrix
 
 from ..probes import Arrays, Probe, probe
 from ..support import bfloat16, run_kernel, skip_unless_gpu_runs
@@ -166,6 +167,74 @@ def test_wgmma(backend, form, dtype, width):
     corners = [(i, j) for j in range(0, width, 8) for i in (0, 8)]
     expected = np.vstack([pairs(rows, corners) for rows in np.split(a @ b, 4)])
     np.testing.assert_array_equal(target, expected)
+
+
+def pooled_kernel(config: Product, arrays: Arrays):
+    """Copies two 16x64 matrices in, moves the first through registers, and multiplies them."""
+    thread, shared = thread_index(), shared_memory(np.uint16)
+    barrier = reinterpret(ptr(shared, 5 * BOX), np.uint64)
+    if thread == 0:
+        hopper.mbarrier_init(barrier, 1)
+        hopper.fence_mbarrier_init()
+        hopper.mbarrier_arrive_expect(barrier, 4096)
+        source = reinterpret(arrays.source, np.float32)
+        hopper.bulk_load(reinterpret(shared, np.float32), source, 4096, barrier)
+    sync_block()
+    while not hopper.mbarrier_try_wait(barrier, 0):
+        pass
+    words = registers((4,), np.uint32(0))
+    ldmatrix(ptr(words), ptr(shared, 8 * thread))
+    hopper.stmatrix(ptr(shared, 2048 + 8 * thread), ptr(words))
+    hopper.fence_for_async_reads()
+    sync_block()
+
+    d = registers((2, 8, 4), np.float32(99))
+    start, high = wgmma.shared_address(shared) >> 4, 64 | 1 << 30
+    a, b = wgmma.join_words(start + 256, high), wgmma.join_words(start + 128, high)
+    wgmma.wgmma_fence()
+    config.from_shared(ptr(d, 0), a, b, False)
+    wgmma.wgmma_commit()
+    config.from_shared(ptr(d, 1), b, a, False)
+    wgmma.wgmma_commit()
+    for product in unroll(range(2)):
+        if product == 0:
+            wgmma.wgmma_wait_except_last()
+        else:
+            wgmma.wgmma_wait()
+        target = ptr(reinterpret(arrays.target, np.float32), 32 * (128 * product + thread))
+        for n in unroll(range(8)):
+            wgmma.pin_floats(ptr(d, product, n))
+            for i in range(4):
+                target[4 * n + i] = d[product, n, i]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16])
+def test_a_bulk_load_stmatrix_and_transposed_products(backend, dtype):
+    source = np.random.default_rng(0).integers(-99, 99, (32, 8, 8)) / 8
+    row, chunk = np.indices((32, 8))
+    config = Product(wgmma.WGMMA_SS_TRANSPOSED[np.dtype(dtype).name, 64])
+    result = probe(
+        backend, pooled_kernel, config, source[row, chunk ^ row % 8].astype(dtype), (256, 32)
+    )
+    a, b = source.reshape(2, 16, 64)
+    corners = [(i, j) for j in range(0, 64, 8) for i in (0, 8)]
+    expected = [pairs(rows, corners) for rows in np.split(np.vstack([a.T @ b, b.T @ a]), 8)]
+    np.testing.assert_array_equal(result.view(np.float32), np.vstack(expected))
+
+
+def adding_kernel(config: Probe, arrays: Arrays):
+    four, floats = registers((4,), np.float32(0)), reinterpret(arrays.target, np.float32)
+    for i in range(4):
+        four[i] = thread_index() * (i + 1)
+    atomics.add_chunk(floats, ptr(four))
+    atomics.add_float32(ptr(floats, 4), four[0])
+    atomics.add_float64(reinterpret(ptr(floats, 6), np.float64), np.float64(1 + 2**-40))
+
+
+def test_atomic_additions(backend):
+    result = probe(backend, adding_kernel, Probe(threads=64), np.zeros(1), (8,), blocks=2)
+    assert result.view(np.float32)[:6].tolist() == [4032, 8064, 12096, 16128, 4032, 0]
+    assert result.view(np.float64)[3] == 128 + 2**-33
 
 
 def relay_kernel(config: Probe, arrays: Arrays):

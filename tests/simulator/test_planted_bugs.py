@@ -42,7 +42,7 @@ BUGS = {
     ),
     "no wait for the TMA": Bug(
         WGMMA,
-        ("forward_wgmma.py", "v_tile = feed.v.acquire()", "v_tile = feed.v._tile()"),
+        ("forward_wgmma.py", "v_tile = feed.v.acquire()", "v_tile = feed.v.tile()"),
         r"copy not awaited: thread \d+ reads .* a copy by thread 256.*tma_load",
         "config.pv_from_registers(",
     ),

@@ -9,6 +9,7 @@ from .accuracy import (
     check_kvcache,
     check_varlen,
 )
+from .gradients import assert_accurate_gradients, check_gradients, rounded_forward
 from .inputs import (
     bfloat16,
     guarded,
@@ -27,6 +28,7 @@ from .running import (
     attend,
     attend_varlen,
     attend_with_kvcache,
+    differentiate,
     merge,
     run_kernel,
     skip_unless_gpu_runs,
@@ -39,6 +41,7 @@ __all__ = [
     "Capturing",
     "OnGpu",
     "assert_accurate",
+    "assert_accurate_gradients",
     "assert_accurate_varlen",
     "assert_accurate_with_kvcache",
     "assert_same_bits",
@@ -47,8 +50,10 @@ __all__ = [
     "attend_with_kvcache",
     "bfloat16",
     "check_attention",
+    "check_gradients",
     "check_kvcache",
     "check_varlen",
+    "differentiate",
     "guarded",
     "int32",
     "merge",
@@ -58,6 +63,7 @@ __all__ = [
     "random_mask",
     "random_qkv",
     "random_varlen",
+    "rounded_forward",
     "run_kernel",
     "skip_unless_gpu_runs",
     "small_config",

@@ -16,18 +16,18 @@ def assert_same_bits(a, b):
 
 def assert_accurate(result, q, k, v, layout="bshd", **options):
     """At most twice the textbook formula's error, plus one unit in the last place of max |v|."""
-    options = _on_host(options)
+    options = on_host(options)
     exact = reference.attention(q, k, v, layout=layout, return_lse=True, **options)
-    q, k, v = (_swapped(x, layout) for x in (q, k, v))
+    q, k, v = (swapped(x, layout) for x in (q, k, v))
     values = without_padding(v, options.get("key_range"))
-    _assert_rule(result, exact, lambda: _swapped(textbook(q, k, v, **options), layout), values)
+    _assert_rule(result, exact, lambda: swapped(textbook(q, k, v, **options), layout), values)
 
 
 def assert_accurate_varlen(result, q, k, v, cu_seqlens_q, cu_seqlens_k, **options):
-    options = _on_host(options)
+    options = on_host(options)
     starts = cu_seqlens_q, cu_seqlens_k
     exact = reference.attention_varlen(q, k, v, *starts, return_lse=True, **options)
-    options = _without(options, "max_seqlen_q", "max_seqlen_k")
+    options = without(options, "max_seqlen_q", "max_seqlen_k")
 
     def plain():
         out = np.zeros(exact[0].shape)
@@ -41,14 +41,14 @@ def assert_accurate_varlen(result, q, k, v, cu_seqlens_q, cu_seqlens_k, **option
 
 def assert_accurate_with_kvcache(result, q, k_cache, v_cache, layout="bshd", **arguments):
     """Like the reference, this appends to the caches."""
-    arguments = _on_host(arguments)
+    arguments = on_host(arguments)
     exact = reference.attention_with_kvcache(
         q, k_cache, v_cache, layout=layout, return_lse=True, **arguments
     )
-    options = _without(arguments, "cache_seqlens", "k", "v", "block_table")
-    new = 0 if arguments.get("k") is None else _swapped(arguments["k"], layout).shape[1]
+    options = without(arguments, "cache_seqlens", "k", "v", "block_table")
+    new = 0 if arguments.get("k") is None else swapped(arguments["k"], layout).shape[1]
     table = arguments.get("block_table", np.arange(len(q))[:, None])
-    q, k_cache, v_cache = (_swapped(x, layout) for x in (q, k_cache, v_cache))
+    q, k_cache, v_cache = (swapped(x, layout) for x in (q, k_cache, v_cache))
     ks, vs = (
         [_tokens(cache, table[b], n + new) for b, n in enumerate(arguments["cache_seqlens"])]
         for cache in (k_cache, v_cache)
@@ -56,7 +56,7 @@ def assert_accurate_with_kvcache(result, q, k_cache, v_cache, layout="bshd", **a
 
     def plain():
         outs = [textbook_of_sequence(b, q[b], ks[b], vs[b], **options) for b in range(len(q))]
-        return _swapped(np.stack(outs), layout)
+        return swapped(np.stack(outs), layout)
 
     ranges = options.get("key_range", [(None,)] * len(q))
     values = np.concatenate([v[slice(*keys)] for v, keys in zip(vs, ranges, strict=True)])
@@ -93,17 +93,20 @@ def _assert_rule(result, exact, plain, values):
     assert out.dtype == values.dtype
     assert out.shape == exact.shape
     largest_v = np.abs(values.astype(np.float64)).max(initial=1e-4)
-    last_place = float(ml_dtypes.finfo(out.dtype).eps) * 2 ** np.floor(np.log2(largest_v))
     if out.dtype == np.float64:
         # The reference is no better than the kernel, so the rule says nothing.
         allowed = 1e-13 * largest_v
     else:
-        allowed = 2 * np.abs(plain() - exact).max(initial=0) + last_place
+        allowed = 2 * np.abs(plain() - exact).max(initial=0) + last_place(out.dtype, largest_v)
     assert np.abs(out.astype(np.float64) - exact).max(initial=0) <= allowed
     if lse is not None:
         assert lse.dtype == np.float32
         assert lse.shape == exact_lse.shape
         np.testing.assert_allclose(lse, exact_lse, rtol=1e-5, atol=2e-5)
+
+
+def last_place(dtype, value):
+    return float(ml_dtypes.finfo(dtype).eps) * 2 ** np.floor(np.log2(value))
 
 
 def _tokens(cache, pages, length):
@@ -115,13 +118,13 @@ def _tokens(cache, pages, length):
     return tokens.reshape(-1, *cache.shape[2:])[:length]
 
 
-def _swapped(x, layout):
+def swapped(x, layout):
     return x.swapaxes(1, 2) if layout == "bhsd" else x
 
 
-def _on_host(options):
+def on_host(options):
     return {name: x.on_host if isinstance(x, Capturing) else x for name, x in options.items()}
 
 
-def _without(options, *names):
+def without(options, *names):
     return {name: x for name, x in options.items() if name not in names}

@@ -80,6 +80,10 @@ def attend_with_kvcache(backend, **arguments):
     return _call(numba_fa.attention_with_kvcache, backend, (), arguments)
 
 
+def differentiate(backend, *arrays, **options):
+    return _call(numba_fa.attention_backward, backend, arrays, options)
+
+
 def merge(backend, outs, lses, **options):
     return _call(numba_fa.merge_attention, backend, (outs, lses), options)
 

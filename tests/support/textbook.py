@@ -1,10 +1,47 @@
 """The plain formula in the inputs' own dtype, whose error is the yardstick of the accuracy rule."""
 
+from types import SimpleNamespace
+
 import numpy as np
+
+from numba_fa.reference._dropout import dropout_factors
+
+
+def textbook(q, k, v, **options):
+    """Each step is rounded to the inputs' dtype."""
+    return _steps(q, k, v, **options).out.swapaxes(1, 2)
 
 
 @np.errstate(all="ignore")
-def textbook(
+def textbook_backward(dout, dlse, q, k, v, score_mod_derivative=None, **options):
+    """What autograd makes of `textbook`: dq, dk, dv, dbias at the scores' shape, and dsinks."""
+    x, dtype = _steps(q, k, v, **options), q.dtype
+    dout, keys = dout.astype(x.q.dtype).swapaxes(1, 2), k.shape[1]
+
+    def rounded(x):
+        return x.astype(dtype).astype(dout.dtype)
+
+    dweights = np.zeros_like(x.weights)
+    dweights[..., :keys] = rounded(rounded(dout @ x.v.swapaxes(2, 3)) * x.kept)
+    delta = (x.weights * dweights).sum(-1) - np.asarray(dlse, dout.dtype)
+    dscores, dsinks = np.split(rounded(x.weights * (dweights - delta[..., None])), [keys], axis=-1)
+    if score_mod_derivative is not None:
+        slopes = np.frompyfunc(score_mod_derivative, 5, 1)(x.biased, *x.indices).astype(dout.dtype)
+        dscores = rounded(np.where(dscores == 0, 0, dscores * slopes))
+    dbias = dscores
+    if options.get("softcap"):
+        dscores = rounded(dscores * (1 - x.tanh**2))
+    dscores = rounded(dscores * x.scale)
+    dk, dv = (
+        rounded(rounded(each).reshape(len(q), k.shape[2], -1, *each.shape[2:]).sum(2))
+        for each in (dscores.swapaxes(2, 3) @ x.q, x.dropped.swapaxes(2, 3) @ dout)
+    )
+    gradients = (each.swapaxes(1, 2) for each in (rounded(dscores @ x.k), dk, dv))
+    return *gradients, dbias, dsinks.sum(axis=(0, 2, 3))
+
+
+@np.errstate(all="ignore")
+def _steps(
     q,
     k,
     v,
@@ -19,29 +56,36 @@ def textbook(
     sinks=None,
     score_mod=None,
     mask_mod=None,
+    dropout=0.0,
+    seed=None,
+    first_batch=0,
 ):
-    """Each step is rounded to the inputs' dtype."""
     dtype = q.dtype
     wide = np.float64 if dtype == np.float64 else np.float32
 
     def rounded(x):
         return x.astype(dtype).astype(wide)
 
-    q, k, v = (x.astype(wide).swapaxes(1, 2) for x in (q, k, without_padding(v, key_range)))
+    q, k, v = (
+        x.astype(wide).swapaxes(1, 2) for x in (q, *(without_padding(x, key_range) for x in (k, v)))
+    )
     k, v = (x.repeat(q.shape[1] // k.shape[1], axis=1) for x in (k, v))
     queries, keys = q.shape[2], k.shape[2]
     diagonal = 0 if causal == "top_left" else keys - queries
-    indices = np.indices((*q.shape[:3], keys), sparse=True)
+    ranges = range(first_batch, first_batch + len(q)), *map(range, (*q.shape[1:3], keys))
+    indices = np.ix_(*(np.array(axis, int) for axis in ranges))
 
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     scores = rounded(rounded(q @ k.swapaxes(2, 3)) * wide(scale))
+    tanh = softcap and rounded(np.tanh(scores / wide(softcap)))
     if softcap:
-        scores = rounded(rounded(np.tanh(scores / wide(softcap))) * wide(softcap))
+        scores = rounded(tanh * wide(softcap))
     if alibi_slopes is not None:
         distance = abs(indices[3] - indices[2] - diagonal).astype(wide)
         scores = rounded(scores - alibi_slopes.astype(wide)[..., None, None] * distance)
     if bias is not None:
         scores = rounded(scores + bias.astype(wide))
+    biased = scores
     if score_mod is not None:
         scores = rounded(np.frompyfunc(score_mod, 5, 1)(scores, *indices).astype(wide))
 
@@ -61,7 +105,10 @@ def textbook(
         scores = np.concatenate([scores, column], axis=-1)
     weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
     weights = rounded(np.nan_to_num(weights / weights.sum(-1, keepdims=True)))
-    return rounded(weights[..., :keys] @ v).swapaxes(1, 2)
+    kept = dropout_factors(dropout, seed, ranges).astype(wide) if dropout else 1
+    dropped = rounded(weights[..., :keys] * kept)
+    out, scale = rounded(dropped @ v), wide(scale)
+    return SimpleNamespace(**locals())
 
 
 def without_padding(x, key_range):
@@ -73,6 +120,11 @@ def without_padding(x, key_range):
 
 def textbook_of_sequence(b, q, k, v, **options):
     """Of (seq, heads, head_dim) arrays, which are sequence `b` of a call with these options."""
+    return textbook(q[None], k[None], v[None], **options_of_sequence(b, q, k, options))[0]
+
+
+def options_of_sequence(b, q, k, options):
+    options = options | {"first_batch": b}
     for name in "mask", "bias":
         if (x := options.get(name)) is not None:
             x = x[(None,) * (4 - x.ndim)]
@@ -80,11 +132,7 @@ def textbook_of_sequence(b, q, k, v, **options):
     for name in "key_range", "alibi_slopes":
         if np.ndim(options.get(name)) == 2:
             options[name] = options[name][b : b + 1]
-    if score_mod := options.get("score_mod"):
-        options["score_mod"] = lambda score, _, *index: score_mod(score, b, *index)
-    if mask_mod := options.get("mask_mod"):
-        options["mask_mod"] = lambda _, *index: mask_mod(b, *index)
-    return textbook(q[None], k[None], v[None], **options)[0]
+    return options
 
 
 def _in_range(key_range, keys):

@@ -1,0 +1,72 @@
+"""What the operators cannot take, or would take to mean something else."""
+
+from collections.abc import Container
+from typing import Any
+
+import torch
+
+from ...arrays._torch import has_tangent, no_gradient
+from ...config import KernelConfig
+from .._features import Call
+
+
+def refuse(name: str, value: Any) -> None:
+    if value is not None:
+        raise ValueError(
+            f"{name} was given, but autograd or torch.compile is recording this call, and would "
+            "not know of it; leave it out"
+        )
+
+
+def check_tensors(arrays: dict[str, Any], differentiable: Container[str]) -> None:
+    for name, array in arrays.items():
+        if not isinstance(array, torch.Tensor):
+            raise TypeError(
+                f"{name} is a {type(array).__name__}, but autograd or torch.compile is recording "
+                "this call; pass a tensor"
+            )
+        if has_tangent(array) or (_needs_gradient(array) and name not in differentiable):
+            raise no_gradient(name)
+
+
+def fits_a_graph(call: Call) -> bool:
+    """Whether the operator can take the arguments as they are. `torch.compile` traces this.
+
+    Functions never fit: what they capture can change without Dynamo's guards noticing.
+    """
+    options, seed = call.options, call.seed
+    key_range, mask, bias, slopes, sinks, out = call.optional
+    window = (None, None) if options.window is None else options.window
+    if not (isinstance(window, (tuple, list)) and len(window) == 2):
+        return False
+    functions = options.score_mod, options.score_mod_derivative, options.mask_mod
+    return (
+        all(x is None for x in (*functions, call.block_summary, out, call.stream))
+        and _are(call.arrays.values(), torch.Tensor)
+        and _are(_given(key_range, mask, bias, slopes, sinks), torch.Tensor)
+        and (slopes is None or not _needs_gradient(slopes))
+        and _are([options.return_lse, call.deterministic], bool)
+        and _are([options.layout, call.backend], str)
+        and isinstance(options.causal, (bool, str))
+        and _are(_given(options.config), KernelConfig)
+        and _are([options.dropout, *_given(options.scale, options.softcap)], int, float)
+        and _are(_given(*window, options.max_seqlen_q, options.max_seqlen_k), int)
+        and (seed is None or isinstance(seed, torch.Tensor) or _is_integer_seed(seed))
+    )
+
+
+def _given(*values: Any) -> list[Any]:
+    return [x for x in values if x is not None]
+
+
+def _are(values: Any, *kinds: type) -> bool:
+    """A bool is not taken for a number."""
+    return all(bool in kinds if isinstance(x, bool) else isinstance(x, kinds) for x in values)
+
+
+def _is_integer_seed(seed: Any) -> bool:
+    return _are([seed], int) and 0 <= seed // 2**32 < 2**32
+
+
+def _needs_gradient(tensor: Any) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()

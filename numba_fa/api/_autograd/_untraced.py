@@ -1,0 +1,8 @@
+"""For the public functions that have no operator."""
+
+import torch
+
+call_untraced = torch.compiler.disable(
+    lambda function, arguments, keywords: function(*arguments, **keywords),
+    reason="numba_fa has operators only for attention, attention_varlen and merge_attention",
+)

@@ -1,0 +1,1 @@
+"""The backward kernels. Start with `simple`, then `derivatives`, then `tasks`."""

@@ -1,0 +1,31 @@
+"""The gradient of a bias: dS, added up along the axes on which the bias is broadcast."""
+
+from typing import NamedTuple
+
+from ...config import BackwardSpecialisation
+from ...language.arithmetic import unroll
+from ...language.declarations import struct
+from ...language.memory import reinterpret
+from ...language.types import Registers
+from ..fragments import column_of, index_of, row_of
+from ..tables import Table
+from ..task import Corner, Task
+
+
+@struct
+class BiasSums(NamedTuple):
+    """They start at 0. If the result must be deterministic, no axis is broadcast here."""
+
+    table: Table
+
+    def add(
+        self, config: BackwardSpecialisation, ds: Registers, task: Task, corner: Corner
+    ) -> None:
+        first_row, first_column = corner
+        for i in unroll(range(ds.size)):
+            m, n, r, c = index_of(ds, i)
+            row, column = first_row + row_of(m, r), first_column + column_of(n, c)
+            exists = (row < task.sequence.tokens) & (column < task.sequence.end_key)
+            if exists & (ds[m, n, r, c] != 0):
+                place = self.table.at(task.batch, *task.locate(config, row, column))
+                config.add(reinterpret(place, config.total), config.total(ds[m, n, r, c]))

@@ -1,0 +1,127 @@
+"""The small kernels that turn sums and notes into the last gradients."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ...config import BackwardSpecialisation, Precision
+from ...language.arithmetic import ZERO, exp2, int32, unroll
+from ...language.declarations import device
+from ...language.memory import ptr, registers, reinterpret
+from ...language.threads import block_index, from_lane_xor, shared_memory, sync_block, thread_index
+from ...language.types import BytePointer, Int32, Int64, Real
+from ..matrices import Tensor
+from ..shuffled_store import store_rows
+from ..tables import Table
+from .notes import DELTA, RESIDUE, SHIFT, Notes, log_weight_of
+from .query_sums import QuerySums
+from .tasks import Tasks, held_span
+
+
+class QueryGradient(NamedTuple):
+    sums: QuerySums
+    dq: Tensor
+    scale: Real
+    tasks: Tasks
+    notes: Notes
+
+
+def finish_dq(config: BackwardSpecialisation, work: QueryGradient) -> None:
+    """A warp scales and rounds 16 rows."""
+    task = work.tasks.find(config, block_index())
+    token = int32(task.first_query + thread_index() // 32 * 16)
+    if token >= task.sequence.tokens:
+        return
+    row = work.notes.row(config, task, token)
+    dq = registers((1, config.out_tiles, 2, 2), ZERO)
+    for n in unroll(range(config.head_dim // 8)):
+        for i in unroll(range(4)):
+            dq[0, n, i // 2, i % 2] = work.sums.at(config, row, n, i)[0] * work.scale
+    store_rows(config, work.dq.rows(held_span(config, task)), token, dq)
+
+
+@dataclass(frozen=True)
+class SumConfig(Precision):
+    result: Precision
+    threads: int = 128
+    shared_bytes: int = 0
+
+
+class Sizes(NamedTuple):
+    batch: Int64
+    heads: Int64
+    tokens: Int64
+    keys: Int64
+
+
+class BiasGradient(NamedTuple):
+    sums: Table
+    dbias: BytePointer  # contiguous
+    shape: Sizes  # of dbias
+    terms: Sizes  # how many sums make one of its values, along each axis
+    lanes: Int32  # that share a value: 1 or 32
+
+
+def finish_dbias(config: SumConfig, work: BiasGradient) -> None:
+    number, lane = divmod(block_index() * config.threads + thread_index(), work.lanes)
+    exists = number < _count(work.shape)
+    first = work.sums.at(*_place(number, work.shape))
+    sums = Table(first, *work.sums[1:])
+    total = config.total(0)
+    for term in range(lane, _count(work.terms) if exists else 0, work.lanes):
+        total += reinterpret(sums.at(*_place(term, work.terms)), config.total)[0]
+    if work.lanes > 1:
+        total = _sum_over_warp(total)
+    if exists and lane == 0:
+        reinterpret(work.dbias, config.result.element)[number] = config.result.to_element(total)
+
+
+class SinkGradient(NamedTuple):
+    sinks: Table
+    dsinks: BytePointer
+    notes: Notes
+    rows: Int64  # of each head
+
+
+def finish_dsinks(config: BackwardSpecialisation, work: SinkGradient) -> None:
+    """A block takes a head. A sink is a key whose value is 0, so its dS is P (0 - delta)."""
+    head, total = block_index(), config.total(0)
+    kind: Any = config.sinks
+    sink = config.real(work.sinks.number(kind, 0, head, 0, 0))
+    first = head * work.notes.head_rows
+    for row in range(first + thread_index(), first + work.rows, config.threads):
+        delta = work.notes.at(config, row, DELTA)[0]
+        if delta != ZERO:  # not a row that only pads its sequence
+            exponent = log_weight_of(config, sink, work.notes.at(config, row, SHIFT)[0])
+            if config.refines:
+                exponent += work.notes.at(config, row, RESIDUE)[0]
+            total -= exp2(exponent) * delta
+    by_warp = shared_memory(config.total)
+    total = _sum_over_warp(total)
+    if thread_index() % 32 == 0:
+        by_warp[thread_index() // 32] = total
+    sync_block()  # every warp's sum is there
+    if thread_index() == 0:
+        for warp in range(1, config.warps):
+            total += by_warp[warp]
+        result = reinterpret(work.dsinks, kind.element)
+        ptr(result, head)[0] = kind.to_element(total)
+
+
+@device
+def _count(sizes: Sizes) -> int:
+    return sizes.batch * sizes.heads * sizes.tokens * sizes.keys
+
+
+@device
+def _place(number: int, sizes: Sizes) -> tuple[int, int, int, int]:
+    number, key = divmod(number, sizes.keys)
+    number, token = divmod(number, sizes.tokens)
+    batch, head = divmod(number, sizes.heads)
+    return batch, head, token, key
+
+
+@device
+def _sum_over_warp(x: Real) -> Real:
+    for bit in unroll(range(5)):
+        x += from_lane_xor(x, 1 << bit)
+    return x

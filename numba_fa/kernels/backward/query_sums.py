@@ -1,0 +1,56 @@
+"""dQ without a pass of its own: every block of keys adds its share to sums in global memory.
+
+That saves two of seven products. But the additions come in any order, so the last bits vary.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ...config import BackwardSpecialisation
+from ...language.arithmetic import unroll
+from ...language.declarations import struct
+from ...language.memory import Pointer, ptr, registers, reinterpret
+from ...language.threads import thread_index
+from ...language.types import Float32Pointer, Registers
+from ...ptx.ampere import store_global_chunk
+from ...ptx.atomics import add_chunk, add_float32
+
+
+@struct
+class QuerySums(NamedTuple):
+    """For the padded rows of `Notes`, one 16x8 tile after another.
+
+    A tile lies as a warp holds it, so that an instruction touches only whole sectors.
+    """
+
+    data: Float32Pointer
+
+    def at(self, config: BackwardSpecialisation, row: int, n: int, i: int) -> Pointer:
+        """The lane's `i`th value of tile `n` of the 16 rows from `row` on."""
+        lane = thread_index() % 32
+        within = 4 * lane + i if config.adds_chunks else 32 * i + lane
+        return ptr(ptr(self.data, row * config.head_dim + within), 128 * n)
+
+    def add(self, config: BackwardSpecialisation, x: Registers, row: int, first_tile: int) -> None:
+        """A warp's matrix, as far as dQ is wide."""
+        for m in unroll(range(x.shape[0])):
+            for n in unroll(range(x.shape[1])):
+                if config.dq_fills_tiles or first_tile + n < config.head_dim // 8:
+                    self._add_tile(config, x, m, n, self.at(config, row + 16 * m, first_tile, 0))
+
+    def _add_tile(
+        self, config: BackwardSpecialisation, x: Registers, m: int, n: int, first: Pointer
+    ) -> None:
+        if config.adds_chunks:
+            add_chunk(ptr(first, 128 * n), ptr(x, m, n))
+        else:
+            for i in unroll(range(4)):
+                add_float32(ptr(first, 128 * n + 32 * i), x[m, n, i // 2, i % 2])
+
+    def clear(self, config: BackwardSpecialisation, first_row: int) -> None:
+        """The whole block zeroes `block_q` rows."""
+        zeros = registers((4,), np.uint32(0))
+        start = reinterpret(ptr(self.data, first_row * config.head_dim), np.uint16)
+        for chunk in range(thread_index(), config.block_q * config.head_dim // 4, config.threads):
+            store_global_chunk(ptr(start, 8 * chunk), ptr(zeros), True)

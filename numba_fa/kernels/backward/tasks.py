@@ -1,0 +1,98 @@
+"""How the backward pass is cut up. Shared by all its kernels.
+
+With dS the gradient of the scores, dQ = dS K, dK = dS^T Q and dV = P^T dO. A thread block *holds*
+some rows of two arrays, *streams* the other two past them, and sums the held rows' gradients:
+
+                        holds    streams   recomputes     and          sums
+    the query pass      Q, dO    K, V      S = Q K^T      dP = dO V^T  dQ
+    a transposed pass   K, V     Q, dO     S^T = K Q^T    dP^T         dK, dV
+
+The one is the other's mirror image, so one source does both. For a transposed pass the host swaps
+the two lengths and the two sides of the window. What `Task`, `Sequence` and `Mask` call a query is
+then a key, and the reverse. Here they are *rows* and *columns*.
+"""
+
+from typing import NamedTuple
+
+from ...config import BackwardSpecialisation, Specialisation
+from ...language.arithmetic import divide, int32
+from ...language.declarations import device, struct
+from ...language.types import Int32
+from ..mask import Mask
+from ..schedule import Schedule
+from ..sequences import Sequences
+from ..task import Sequence, Span, Task
+
+
+@struct
+class Tasks(NamedTuple):
+    schedule: Schedule
+    sequences: Sequences
+    group: Int32  # heads of Q for each of K and V
+
+    def find(self, config: Specialisation, number: int) -> Task:
+        """It may have no rows. In a transposed pass, its `head` is the first of a group."""
+        batch, head, tile = self.schedule.place(number)
+        if config.transposed:  # it is the first keys that most queries see
+            tile = int32(self.schedule.tasks_per_head - 1 - tile)
+            head = int32(head * self.group)
+        first_row = int32(tile * config.block_q)
+        if config.varlen:
+            batch, first_row = self.sequences.q_packing.find_tile(tile, config.block_q)
+        row_start, column_start, rows, first, end, diagonal = self.sequences.find(config, batch)
+        if config.transposed and config.has_key_range:  # the padding may hold NaN
+            padding, rows = self.sequences.real_keys(batch, rows)
+            first_row = int32(min(first_row + padding, self.sequences.tokens))
+        sequence = Sequence(row_start, column_start, rows, first, end, diagonal)
+        return Task(batch, head, divide(head, self.group)[0], first_row, 1, 0, sequence)
+
+
+@device
+def held_span(config: Specialisation, task: Task) -> Span:
+    head = task.kv_head if config.transposed else task.head
+    return Span(task.batch, head, task.sequence.q_start, task.sequence.tokens)
+
+
+class Step(NamedTuple):
+    head: int  # of Q
+    column: int
+
+
+@struct
+class Walk(NamedTuple):
+    """A task's blocks of columns. A transposed pass takes them for each head of its group."""
+
+    config: BackwardSpecialisation
+    mask: Mask
+    task: Task
+    last_head: int
+    end: int
+
+    def first(self) -> Step:
+        return self._from(self.task.head, self.mask.key_span(self.config, self.task)[0])
+
+    def after(self, step: Step) -> Step:
+        column = int32(step.column + self.config.block_k)
+        task = self.task_at(step)
+        return self._from(step.head, self.mask.next_seen(self.config, task, column, self.end))
+
+    def has(self, step: Step) -> bool:
+        """Whether the walk goes on."""
+        return step.column < self.end
+
+    def task_at(self, step: Step) -> Task:
+        batch, _, kv_head, first_row, group, split, sequence = self.task
+        return Task(batch, step.head, kv_head, first_row, group, split, sequence)
+
+    def span(self, step: Step) -> Span:
+        """Of the streamed arrays."""
+        task, head = self.task, step.head if self.config.transposed else self.task.kv_head
+        return Span(task.batch, head, task.sequence.k_start, task.sequence.end_key)
+
+    def _from(self, head: int, column: int) -> Step:
+        step = Step(int32(head), int32(column))
+        while self.config.transposed and step.column >= self.end and step.head < self.last_head:
+            head = int32(step.head + 1)
+            column, _ = self.mask.key_span(self.config, self.task_at(Step(head, step.column)))
+            step = Step(head, int32(column))
+        return step

@@ -1,0 +1,71 @@
+"""The Hopper backward kernel's shared memory, and how its tiles reach the consumers."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ...config import HopperBackward
+from ...language.arithmetic import int32
+from ...language.declarations import device, struct
+from ...language.memory import Pointer, ptr, reinterpret
+from ...language.threads import shared_memory, sync_block, thread_index
+from ...language.types import Registers
+from ...ptx.hopper import fence_mbarrier_init
+from ..pipeline import Pipeline
+from ..task import Task
+from ..task_slots import TaskSlots
+from .problem import Problem
+from .wgmma_dq import Pool
+
+
+class Tiles(NamedTuple):
+    qk: Pointer
+    ov: Pointer
+
+
+@struct
+class Feed(NamedTuple):
+    config: HopperBackward
+    held: Pipeline  # a stage has the two 64-row tiles of each consumer warpgroup
+    streamed: Pipeline  # a stage has a step's two tiles
+    notes: Pointer  # of the queries in each stage of `streamed`
+    pool: Pool
+    tasks: TaskSlots
+
+    def held_tiles(self, group: int) -> Tiles:
+        qk = ptr(self.held.tile(), int32(group * self.config.group_values))
+        return Tiles(qk, ptr(qk, 64 * self.config.qk_width))
+
+    def streamed_tiles(self) -> tuple[Tiles, Pointer]:
+        """With their notes."""
+        config, qk = self.config, self.streamed.tile()
+        notes = ptr(self.notes, int32(self.streamed.stage() * config.note_values))
+        return Tiles(qk, ptr(qk, config.block_k * config.qk_width)), reinterpret(notes, np.float32)
+
+    def receive_task(self, problem: Problem) -> Task:
+        self.held.acquire()
+        return self.tasks.read(problem.tasks.sequences)
+
+    def receive_step(self) -> tuple[Tiles, Pointer]:
+        self.streamed.acquire()
+        return self.streamed_tiles()
+
+
+@device
+def open_feed(config: HopperBackward, positions: Registers) -> Feed:
+    """The whole block lays out shared memory. `positions` is 3 x 2 zeros."""
+    tiles = shared_memory(np.uint16)
+    barriers = reinterpret(ptr(tiles, config.control_offset), np.uint64)
+    held = Pipeline(tiles, config.q_stages, config.held_values, barriers, ptr(positions, 0))
+    streamed = Pipeline(
+        held.end(), config.stages, config.streamed_values, held.barriers_end(), ptr(positions, 1)
+    )
+    ds = Pipeline(streamed.end(), 2, config.ds_values, streamed.barriers_end(), ptr(positions, 2))
+    if thread_index() == 0:
+        held.initialise(32 * config.warps)
+        streamed.initialise(config.warps)
+        ds.initialise(config.warps)
+        fence_mbarrier_init()
+    sync_block()  # the barriers are ready
+    tasks = TaskSlots(config, held, reinterpret(ds.barriers_end(), np.int32))
+    return Feed(config, held, streamed, ds.end(), Pool(config, ds), tasks)

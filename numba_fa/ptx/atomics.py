@@ -1,0 +1,28 @@
+"""The instructions of atomics.cu, and what each one does.
+
+Each addition is indivisible. Their order is not fixed, so a sum's last bits vary from run to run.
+"""
+
+import numpy as np
+
+from ..language.declarations import instruction
+from ..language.types import Float32, Float32Pointer, Float32Registers, Float64, Float64Pointer
+
+
+@instruction
+def add_float32(target: Float32Pointer, value: Float32) -> None:
+    """Add to a number in global memory, without waiting."""
+    target[0] += value
+
+
+@instruction
+def add_float64(target: Float64Pointer, value: Float64) -> None:
+    """`add_float32` for float64 (sm_60 and later)."""
+    target[0] += value
+
+
+@instruction
+def add_chunk(target: Float32Pointer, four: Float32Registers) -> None:
+    """`add_float32` for 16 aligned bytes (sm_90 and later)."""
+    before = np.frombuffer(target.memory.read(target.address, 16), np.float32)
+    target.memory.write(target.address, (before + four.reshape(4)).tobytes())

@@ -1,0 +1,292 @@
+"""The operators, as `torch.library.opcheck` and `torch.compile` see them."""
+
+import subprocess
+import sys
+from types import ModuleType
+
+import numpy as np
+import pytest
+
+import numba_fa
+from numba_fa import KernelConfig
+
+from .support import (
+    SMALL,
+    assert_equal,
+    assert_trains,
+    gradients,
+    leaves,
+    on,
+    packed_leaves,
+    random,
+    torch,
+)
+
+pytestmark = pytest.mark.usefixtures("small_tiles")
+
+
+@pytest.fixture(autouse=True)
+def _forget_graphs():
+    torch.compiler.reset()
+
+
+def compiled(function, backend="simulator", fullgraph=True):
+    compiler = "inductor" if backend == "cuda" else "aot_eager"
+    return torch.compile(function, fullgraph=fullgraph, dynamic=True, backend=compiler)
+
+
+def no_recompile():
+    return torch.compiler.set_stance("fail_on_recompile")
+
+
+def operator_calls(function):
+    """The arguments that each of numba_fa's operators gets while `function` runs."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    calls = {}
+
+    class Listener(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator.namespace == "numba_fa":
+                calls[operator] = args
+            return operator(*args, **kwargs or {})
+
+    with Listener():
+        function()
+    return calls
+
+
+def assert_passes_opcheck(operator, arguments):
+    assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("form", ["dense", "packed"])
+def test_opcheck_of_attention_and_its_backward(form):
+    if form == "dense":
+        arrays, options = leaves(dim_v=3), {"dropout": 0.25, "config": SMALL}
+        options |= {"bias": random(5, 7).requires_grad_(), "sinks": random(1).requires_grad_()}
+    else:
+        arrays, options = packed_leaves([3], [4]), {"causal": True, "config": SMALL}
+    attend = on("simulator", numba_fa.attention if form == "dense" else numba_fa.attention_varlen)
+    calls = operator_calls(lambda: attend(*arrays, **options).sum().backward())
+    forward, backward = torch.ops.numba_fa.attention, torch.ops.numba_fa.attention_backward
+    assert_passes_opcheck(forward.default, calls[forward.default])
+    if form == "dense":
+        detached = [x.detach() if torch.is_tensor(x) else x for x in calls[backward.default]]
+        assert_passes_opcheck(backward.default, tuple(detached))
+
+
+def test_opcheck_of_merge_attention():
+    outs = [random(1, 3, 2, 4, seed=i).requires_grad_() for i in range(2)]
+    lses = [random(1, 2, 3, seed=i).float().requires_grad_() for i in range(2)]
+    [call] = operator_calls(lambda: on("simulator", numba_fa.merge_attention)(outs, lses)).items()
+    assert_passes_opcheck(*call)
+
+
+def test_attention_compiles_once_for_all_lengths(backend, monkeypatch):
+    attend = compiled(lambda q, k, v: numba_fa.attention(q, k, v, backend=backend), backend)
+    arrays = leaves(5, 7, heads=2, backend=backend)
+    assert_trains(attend(*arrays), arrays)
+    monkeypatch.setitem(sys.modules, "imported_later", ModuleType("imported_later"))
+    with no_recompile():
+        arrays = leaves(9, 6, heads=2, backend=backend)
+        assert_trains(attend(*arrays), arrays)
+
+
+def test_options_and_a_config_pass_through_a_graph(backward_calls):
+    config = KernelConfig("mma", block_q=16, warps=1, swizzled=False, k_load_tiles="all")
+
+    def options(q, bias):
+        fixed = {"causal": "top_left", "softcap": 2, "layout": "bhsd", "return_lse": True}
+        return fixed | {"scale": q.shape[-1] ** -0.25, "window": (q.shape[2] - 3, 0), "bias": bias}
+
+    @compiled
+    def attend(q, k, v, bias):
+        how = {"config": config, "deterministic": True, "backend": "simulator"}
+        return numba_fa.attention(q, k, v, **options(q, bias), **how)
+
+    def check(queries, keys):
+        arrays = [x.detach().half().transpose(1, 2).requires_grad_() for x in leaves(queries, keys)]
+        bias = random(queries, keys).half().requires_grad_()
+        assert_trains(attend(*arrays, bias), arrays, **options(arrays[0], bias))
+
+    check(5, 7)
+    with no_recompile():
+        check(9, 6)
+    assert [wishes.deterministic for _, wishes in backward_calls] == [True, True]
+
+
+def test_every_field_of_a_config_reaches_the_kernel(monkeypatch):
+    from numba_fa.api._autograd import _attention
+
+    seen, attend = [], _attention.attend
+    monkeypatch.setattr(_attention, "attend", lambda *x: seen.append(x[1].config) or attend(*x))
+    arrays = [x.detach().half() for x in leaves()]
+    fields = {"block_q": 32, "warps": 2, "swizzled": False, "k_load_tiles": "all"}
+
+    @compiled
+    def run(q, k, v):
+        return numba_fa.attention(q, k, v, config=KernelConfig(**fields), backend="simulator")
+
+    run(*arrays)
+    assert seen == [KernelConfig(**fields)]
+
+
+@pytest.mark.parametrize("config", [None, SMALL])
+def test_attention_varlen_compiles_once_for_all_lengths(config):
+    @compiled
+    def attend(arrays, longest):
+        how = {"max_seqlen_q": longest, "max_seqlen_k": longest, "config": config}
+        return numba_fa.attention_varlen(*arrays, causal=True, **how, backend="simulator")
+
+    arrays = packed_leaves([2, 3], [6, 1])
+    assert_trains(attend(arrays, 6), arrays, causal=True)
+    with no_recompile():
+        arrays = packed_leaves([1, 0, 8, 0], [2, 0, 4, 0])
+        assert_trains(attend(arrays, 8), arrays, causal=True)
+
+
+def test_merge_attention_compiles_once_for_all_lengths(backend):
+    def merge(outs, lses):
+        return numba_fa.merge_attention(outs, lses, backend=backend)
+
+    def check(function, queries):
+        device = "cuda" if backend == "cuda" else "cpu"
+        shapes = [(1, queries, 2, 64)] * 2 + [(1, 2, queries)] * 2
+        x = [random(*s, seed=i).float().to(device).requires_grad_() for i, s in enumerate(shapes)]
+        found, expected = function(x[:2], x[2:]), merge(x[:2], x[2:])
+        assert_equal(found, expected)
+        torch.testing.assert_close(gradients(found, x), gradients(expected, x))
+
+    check(function := compiled(merge, backend), 5)
+    with no_recompile():
+        check(function, 9)
+
+
+def test_a_graph_without_gradients(backend):
+    def attend(q, k, v):
+        return numba_fa.attention(q, k, v, backend=backend)
+
+    function = compiled(attend, backend)
+    first, second = (leaves(*sizes, heads=2, backend=backend) for sizes in [(5, 7), (9, 6)])
+    with torch.no_grad():
+        assert_equal(function(*first), attend(*first))
+        with no_recompile():
+            assert_equal(function(*second), attend(*second))
+
+
+def test_integer_seeds_mean_the_same_in_a_graph(backend):
+    def attend(arrays, seed):
+        return numba_fa.attention(
+            *arrays, dropout=0.5, seed=seed, deterministic=True, backend=backend
+        )
+
+    function, arrays = compiled(attend, backend), leaves(backend=backend)
+    assert_equal(function(arrays, 2**64 - 1), attend(arrays, 2**64 - 1))
+    with no_recompile():
+        assert_equal(function(arrays, 2**40 + 7), attend(arrays, 2**40 + 7))
+        assert_trains(function(arrays, 2**63 + 2**33), arrays, dropout=0.5, seed=2**63 + 2**33)
+
+
+def test_dropout_in_a_graph_follows_manual_seed(backend):
+    def twice(q, k, v):
+        how = {"dropout": 0.5, "deterministic": True, "backend": backend}
+        return numba_fa.attention(q, k, v, **how), numba_fa.attention(q, k, v, **how)
+
+    function, (q, k, v) = compiled(twice, backend), leaves(dim_v=8, backend=backend)
+    v = torch.eye(7, v.shape[-1]).to(v)[None, :, None]
+    v.requires_grad_()
+    torch.manual_seed(4)
+    first, second = function(q, k, v)
+    assert not torch.equal(first, second)
+    torch.manual_seed(4)
+    assert_equal(function(q, k, v), (first, second))
+
+    # With this v the output is the weights, so it shows which the backward pass must drop.
+    dout = torch.eye(5, v.shape[-1]).to(v)[None, :, None]
+    [dv] = torch.autograd.grad(first, v, dout)
+    assert torch.equal(dv[0, :, 0, :5].T == 0, first[0, :, 0, :7] == 0)
+
+
+def test_functions_break_the_graph_and_so_are_never_stale():
+    arrays, reach = leaves(), 1
+
+    def near(b, h, i, j):
+        return abs(i + 2 - j) <= reach
+
+    def attend(q, k, v):
+        return numba_fa.attention(q, k, v, mask_mod=near, config=SMALL, backend="simulator")
+
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="numba_fa keeps score_mod, mask_mod"):
+        compiled(attend)(*arrays)
+    function = compiled(attend, fullgraph=False)
+    assert_trains(function(*arrays), arrays, window=(1, 1))
+    reach = 2
+    assert_trains(function(*arrays), arrays, window=(2, 2))
+
+
+def test_a_block_summary_and_a_numpy_number_break_the_graph():
+    arrays, mask = leaves(), random(5, 7) > -0.8
+    summary = numba_fa.block_summary(*arrays[:2], mask=mask, backend="simulator")
+
+    def attend(q, k, v):
+        return numba_fa.attention(q, k, v, block_summary=summary, scale=scale, backend="simulator")
+
+    scale = np.float32(0.25)
+    assert_trains(compiled(attend, fullgraph=False)(*arrays), arrays, mask=mask, scale=0.25)
+
+
+def test_a_cache_breaks_the_graph():
+    q, k, v = (x.detach() for x in leaves(1, 16))
+    lengths = torch.tensor([9])
+
+    def attend(q):
+        return numba_fa.attention_with_kvcache(
+            q * 2, k, v, cache_seqlens=lengths, config=SMALL, backend="simulator"
+        )
+
+    assert_equal(compiled(attend, fullgraph=False)(q), attend(q))
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"causal": ""},
+        {"scale": True},
+        {"dropout": -0.5},
+    ],
+    ids=str,
+)
+def test_a_bad_option_gets_the_same_error_as_without_compiling(option):
+    def attend(q, k, v):
+        return numba_fa.attention(q, k, v, backend="simulator", **option)
+
+    with pytest.raises((TypeError, ValueError)) as eager:
+        attend(*leaves())
+    with pytest.raises(eager.type) as traced:
+        torch.compile(attend, backend="eager")(*leaves())
+    assert str(eager.value) in str(traced.value)
+
+
+def test_pytorch_is_not_imported_until_needed_even_if_that_is_while_compiling():
+    program = """
+import sys, numpy, numba_fa
+config = numba_fa.KernelConfig("simple", block_q=16, block_k=8, warps=1)
+how = {"config": config, "backend": "simulator"}
+x = numpy.ones((3, 4), numpy.float32)
+out, lse = numba_fa.attention(x, x, x, dropout=0.5, seed=1, return_lse=True, **how)
+numba_fa.attention_backward(x, x, x, x, out, lse, dropout=0.5, seed=1, **how)
+numba_fa.merge_attention([out], [lse], backend="simulator")
+assert "torch" not in sys.modules
+
+import torch
+@torch.compile(fullgraph=True, dynamic=True, backend="eager")
+def attend(x):
+    out, lse = numba_fa.attention(x, x, x, return_lse=True, **how)
+    return numba_fa.merge_attention([out], [lse], backend="simulator")[0]
+out = attend(torch.ones(3, 4, requires_grad=True))
+with torch.compiler.set_stance("fail_on_recompile"):
+    out = attend(torch.ones(5, 4, requires_grad=True))
+print(out.requires_grad, round(out.sum().item(), 3))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True 20.0\n"

@@ -1,0 +1,117 @@
+"""Dropout's seeds, checkpointing, determinism and CUDA graphs."""
+
+import numpy as np
+import pytest
+
+import numba_fa
+
+from .support import SMALL, assert_equal, assert_trains, gradients, leaves, on, torch, upstream
+
+pytestmark = pytest.mark.usefixtures("small_tiles")
+
+
+def dropping(backend):
+    config = SMALL if backend == "simulator" else None
+    return on(backend, dropout=0.5, config=config, deterministic=True)
+
+
+def test_dropout_follows_manual_seed_with_and_without_autograd(backend):
+    arrays, attend = leaves(backend=backend), dropping(backend)
+    torch.manual_seed(1)
+    first, second = attend(*arrays), attend(*arrays)
+    assert not torch.equal(first, second)
+    torch.manual_seed(1)
+    assert_equal(attend(*arrays), first)
+    with torch.no_grad():
+        assert_equal(attend(*arrays), second)
+
+
+@pytest.mark.parametrize("seed", [0, 2**63, 2**64 - 1, np.uint64(2**32 + 1)])
+def test_an_integer_seed_means_the_same_with_and_without_autograd(backend, seed):
+    arrays, attend = leaves(backend=backend), dropping(backend)
+    out = attend(*arrays, seed=seed)
+    with torch.no_grad():
+        assert_equal(attend(*arrays, seed=seed), out)
+    assert_trains(out, arrays, dropout=0.5, seed=int(seed))
+
+
+def test_a_seed_in_a_tensor(backend):
+    arrays = leaves(backend=backend)
+    out = dropping(backend)(*arrays, seed=torch.tensor([-2], device=arrays[0].device))
+    assert_trains(out, arrays, dropout=0.5, seed=2**64 - 2)
+
+
+def test_no_dropout_leaves_the_generator_alone():
+    before = torch.get_rng_state()
+    on("simulator", config=SMALL)(*leaves())
+    assert_equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_checkpointing_drops_the_same_weights_again(backend, use_reentrant):
+    from torch.utils.checkpoint import checkpoint
+
+    arrays, attend = leaves(backend=backend), dropping(backend)
+    torch.manual_seed(2)
+    expected = gradients(attend(*arrays), arrays)
+    torch.manual_seed(2)
+    out = checkpoint(attend, *arrays, use_reentrant=use_reentrant)
+    out.backward(upstream(out))
+    assert_equal([x.grad for x in arrays], expected)
+
+
+def test_checkpointing_with_a_mask_mod():
+    from torch.utils.checkpoint import checkpoint
+
+    def attend(*arrays):
+        return on("simulator")(*arrays, mask_mod=lambda b, h, i, j: is_real[j])
+
+    arrays, is_real = leaves(), torch.arange(7) % 3 > 0
+    assert_trains(checkpoint(attend, *arrays, use_reentrant=False), arrays, mask=is_real)
+
+
+@pytest.mark.parametrize(("asked", "is_global"), [(False, False), (True, False), (False, True)])
+def test_determinism_reaches_the_backward_pass(asked, is_global, backward_calls):
+    out = on("simulator", config=SMALL)(*leaves(), deterministic=asked)
+    torch.use_deterministic_algorithms(is_global)
+    try:
+        out.sum().backward()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert [wishes.deterministic for _, wishes in backward_calls] == [asked or is_global]
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("torch")
+def test_each_replay_of_a_cuda_graph_drops_other_weights():
+    arrays, attend = leaves(40, 50, backend="cuda"), dropping("cuda")
+    dout = upstream(arrays[0])
+
+    def step():
+        out = attend(*arrays)
+        return out.detach(), *torch.autograd.grad(out, arrays, dout)
+
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step()  # compiles and loads the kernels
+    torch.cuda.current_stream().wait_stream(side)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=side):
+        results = step()
+
+    torch.manual_seed(3)
+    replays = []
+    for _ in range(2):
+        graph.replay()
+        replays.append([x.clone() for x in results])
+    assert not any(map(torch.equal, *replays))
+    torch.manual_seed(3)
+    assert_equal(replays, [step(), step()])
+
+
+def test_the_backward_pass_chooses_its_own_tiles(monkeypatch):
+    monkeypatch.undo()
+    arrays = [x.half() for x in leaves(dim=8, dim_v=8)]
+    config = numba_fa.KernelConfig("mma", block_q=16, warps=1, staged_output=False)
+    assert_trains(on("simulator", config=config)(*arrays), arrays)
