@@ -15,6 +15,8 @@ from .cases import SUITES
 # table(results) and, if it gives cells, plot(results, path).
 _SUITES = {
     **dict.fromkeys(SUITES, ("dense", ("dtype", "kernels", "peers"))),
+    "backward": ("backward", ("dtype", "kernels", "peers")),
+    "memory": ("memory", ("dtype",)),
     "decode": ("decode", ("dtype",)),
     "variants": ("variants", ("dtype",)),
     "varlen": ("varlen", ("dtype",)),
@@ -46,6 +48,7 @@ def main() -> None:
         **{name: getattr(options, name) for name in ("suite", "dtype", "kernels", "peers")},
         "host": {},
         "cells": [],
+        "wrong": [],
         **suite.measure(options),
     }
     (options.output / "results.json").write_text(json.dumps(results, indent=1) + "\n")
@@ -54,6 +57,8 @@ def main() -> None:
     if results["cells"]:
         suite.plot(results, options.output / "plot.png")
     print(f"{text}\nWritten to {options.output}")
+    if results["wrong"]:
+        raise SystemExit("Some results were wrong, and were not timed. The table lists them.")
 
 
 def _parse_options() -> argparse.Namespace:
@@ -63,9 +68,9 @@ def _parse_options() -> argparse.Namespace:
         nargs="?",
         choices=list(_SUITES),
         default="grid",
-        help="the standard grid (default), shapes of real models, peaked scores, decoding from a "
-        "KV cache, masks and score modifications, packed sequences of mixed lengths, "
-        "or the costs besides the kernel",
+        help="the standard grid (default), shapes of real models, peaked scores, the grid's "
+        "backward pass, the memory of training, decoding from a KV cache, masks and score "
+        "modifications, packed sequences of mixed lengths, or the costs besides the kernel",
     )
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], help="default: bfloat16")
     parser.add_argument(

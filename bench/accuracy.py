@@ -1,7 +1,7 @@
 """The check that each contender must pass before it is timed."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,17 +20,43 @@ class Expected(NamedTuple):
 
     def check(self, name: str, case: object, out: Any) -> None:
         """Hold every head of the rows to the accuracy rule of docs/interface.md."""
-        error, plain_error = (out[:, self.rows] - self.exact).abs(), (self.plain - self.exact).abs()
-        last_place = torch.finfo(out.dtype).eps * 2 ** math.floor(math.log2(self.largest_v))
-        follows_rule = error.max() <= 2 * plain_error.max() + last_place
-        # Over many keys the whole result is smaller than that last place, and zeros would pass.
-        close_on_average = error.mean() <= 2 * plain_error.mean()
-        if not (follows_rule and close_on_average and out.isfinite().all()):
-            raise SystemExit(
-                f"{name} is wrong on {case}: its largest error is {error.max():.2g} and its mean "
-                f"{error.mean():.2g}, the textbook's {plain_error.max():.2g} and "
-                f"{plain_error.mean():.2g}"
-            )
+        sample = slice(None), self.rows
+        if fault := _fault(out, sample, self.exact, self.plain, 2, self.largest_v):
+            raise SystemExit(f"{name} is wrong on {case}: {fault}")
+
+
+class ExpectedGradients(NamedTuple):
+    """dq, dk and dv of the last sequence's first and last head."""
+
+    exact: list[Any]
+    plain: list[Any]  # by autograd on the textbook formula in the inputs' dtype
+
+    def fault(self, gradients: Sequence[Any]) -> str | None:
+        """How they break the accuracy rule of docs/interface.md, if they do."""
+        for name, whole, exact, plain in zip(("dq", "dk", "dv"), gradients, *self, strict=True):
+            largest = exact.abs().max().item()
+            if fault := _fault(whole, _sample_of(whole), exact, plain, 3, largest):
+                return f"{name}: {fault}"
+        return None
+
+
+def _fault(
+    result: Any, sample: Any, exact: Any, plain: Any, factor: int, largest: float
+) -> str | None:
+    """`exact` and `plain` are of `result[sample]`, which may err `factor` times as much."""
+    if not result.isfinite().all():
+        return "it is not finite"
+    error, plain_error = (result[sample] - exact).abs(), (plain - exact).abs()
+    last_place = torch.finfo(result.dtype).eps * 2 ** math.floor(math.log2(largest))
+    follows_rule = error.max() <= factor * plain_error.max() + last_place
+    # Over many keys most of the result is smaller than that last place, and zeros would pass.
+    close_on_average = error.mean() <= factor * plain_error.mean()
+    if follows_rule and close_on_average:
+        return None
+    return (
+        f"its largest error is {error.max():.2g} and its mean {error.mean():.2g}, "
+        f"the textbook's {plain_error.max():.2g} and {plain_error.mean():.2g}"
+    )
 
 
 def causal(batch: Any, head: Any, q_index: Any, k_index: Any) -> Any:
@@ -49,6 +75,24 @@ def expect(
     return Expected(
         rows, exact, _textbook(sampled, rows, mask_mod, score_mod), v.abs().max().item()
     )
+
+
+def expect_gradients(dout: Any, inputs: list[Any], mask_mod: Mod | None) -> ExpectedGradients:
+    """For as many heads of K and V as of Q. dk and dv depend on every row, so heads are sampled."""
+    sample = _sample_of(dout)
+    rows = torch.arange(dout.shape[1], device=dout.device)
+
+    def gradients_in(dtype: Any) -> list[Any]:
+        leaves = [x[sample].detach().to(dtype).requires_grad_() for x in inputs]
+        out = _textbook(leaves, rows, mask_mod, None)
+        return list(torch.autograd.grad(out, leaves, dout[sample].to(dtype)))
+
+    return ExpectedGradients(gradients_in(torch.float64), gradients_in(dout.dtype))
+
+
+def _sample_of(array: Any) -> tuple[slice, ...]:
+    """The last sequence's first and last head."""
+    return slice(-1, None), slice(None), slice(None, None, max(array.shape[2] - 1, 1))
 
 
 def indices(batch: int, heads: int, rows: Any, keys: int) -> list[Any]:

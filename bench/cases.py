@@ -53,6 +53,9 @@ DECODING = [Case(batch, 131072 // batch, 32, 8, 128, False) for batch in (1, 4, 
 # What each of the variants in mods.py runs on.
 VARIED = Case(4, 4096, 16, 16, 128, True)
 
+# Ten times the tokens should take ten times the memory.
+TRAINING = [Case(1, seq, 16, 16, 128, True) for seq in (16384, 163840)]
+
 # The tokens that each of MIXES cuts into sequences.
 PACKED = Case(1, 65536, 16, 16, 128, False)
 

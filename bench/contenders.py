@@ -46,6 +46,13 @@ def sdpa(peer: str, case: Case, inputs: list[Any]) -> Repeater:
     return repeat_peer
 
 
+def sdpa_backward(peer: str, case: Case, dout: Any, inputs: list[Any]) -> Repeater:
+    """The forward pass runs once, here, and that fixes the kernel of the backward pass."""
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    out = sdpa(peer, case, leaves)(1)
+    return repeater(torch.autograd.grad, out, leaves, dout, retain_graph=True)
+
+
 def check_and_time(
     calls: Mapping[str, Repeater], case: object, expected: Expected, span: float = 0.2
 ) -> dict[str, float]:

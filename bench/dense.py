@@ -10,7 +10,7 @@ import numba_fa
 
 from . import report
 from .accuracy import causal, expect
-from .cases import SUITES
+from .cases import SUITES, Case
 from .contenders import check_and_time, random_inputs, repeater, sdpa
 from .report import Column, Panel, Results
 
@@ -35,24 +35,43 @@ def measure(options: Namespace) -> Results:
         }
         calls |= {name: sdpa(name, case, inputs) for name in options.peers}
         seconds = check_and_time(calls, case, expect(inputs, causal if case.causal else None))
-        tflops = {name: case.flops / each / 1e12 for name, each in seconds.items()}
-        cells.append(case._asdict() | {"tflops": tflops})
+        cells.append(cell_of(case, case.flops, seconds))
     return {"cells": cells}
+
+
+def cell_of(case: Case, flops: float, seconds: dict[str, float]) -> dict[str, Any]:
+    tflops = {name: flops / each / 1e12 for name, each in seconds.items()}
+    return case._asdict() | {"tflops": tflops}
 
 
 def table(results: Results) -> list[str]:
     cells, kernels, peers = results["cells"], results["kernels"], results["peers"]
+    tflops = [cell["tflops"] for cell in cells]
+    columns = {name: Column([each.get(name) for each in tflops]) for name in [*kernels, *peers]}
+    columns |= {f"{a} / {b}": report.ratios(tflops, a, b) for a in kernels for b in peers}
+    heading = f"TFLOP/s in {results['dtype']}, and their ratios"
+    return [heading, "", *report.speed_table(labels_of(cells), columns)]
+
+
+def labels_of(cells: list[Any]) -> dict[str, list[Any]]:
     labels = {key: [cell[key] for cell in cells] for key in ("head_dim", "seq", "batch")}
     labels["heads"] = [f"{cell['heads']}:{cell['kv_heads']}" for cell in cells]
     labels["causal"] = ["yes" if cell["causal"] else "no" for cell in cells]
-    tflops = [cell["tflops"] for cell in cells]
-    columns = {name: Column([each[name] for each in tflops]) for name in [*kernels, *peers]}
-    columns |= {f"{a} / {b}": report.ratios(tflops, a, b) for a in kernels for b in peers}
-    heading = f"TFLOP/s in {results['dtype']}, and their ratios"
-    return [heading, "", *report.speed_table(labels, columns)]
+    return labels
 
 
 def plot(results: Results, path: Path) -> None:
+    plot_cells(results, path, "Attention forward", legend_of(results))
+
+
+def legend_of(results: Results) -> dict[str, tuple[str, str]]:
+    legend = {name: (name, _COLOURS[name]) for name in results["peers"]}
+    return legend | {name: (f'numba_fa "{name}"', _COLOURS[name]) for name in results["kernels"]}
+
+
+def plot_cells(
+    results: Results, path: Path, subject: str, legend: dict[str, tuple[str, str]]
+) -> None:
     groups: dict[str, list[Any]] = {}
     for cell in sorted(results["cells"], key=lambda cell: cell["causal"]):
         width = f"head_dim {cell['head_dim']}, " if results["suite"] != "models" else ""
@@ -61,7 +80,5 @@ def plot(results: Results, path: Path) -> None:
         heading: Panel([cell["seq"] for cell in cells], [cell["tflops"] for cell in cells])
         for heading, cells in groups.items()
     }
-    legend = {name: (name, _COLOURS[name]) for name in results["peers"]}
-    legend |= {name: (f'numba_fa "{name}"', _COLOURS[name]) for name in results["kernels"]}
-    title = f"Attention forward: {results['gpu']}, {results['dtype']}"
+    title = f"{subject}: {results['gpu']}, {results['dtype']}"
     report.bar_chart(path, title, panels, legend, "tokens per sequence")

@@ -10,6 +10,8 @@ Results = dict[str, Any]
 
 OURS, OURS_LIGHT, OURS_PALE, PEER, OTHER = "#1b5e9e", "#6baed6", "#c6dbef", "#e08214", "#999999"
 
+_SUMMARIES: dict[str, Any] = {"geometric mean": geometric_mean, "lowest": min, "highest": max}
+
 
 class Column(NamedTuple):
     """A figure for each case, or None where it has none."""
@@ -17,6 +19,10 @@ class Column(NamedTuple):
     values: Sequence[float | None]
     format: str = ".0f"
     summary_format: str | None = None
+
+    def summary(self, title: str) -> str:
+        known = [x for x in self.values if x is not None]
+        return format(_SUMMARIES[title](known), self.summary_format or self.format) if known else ""
 
 
 class Panel(NamedTuple):
@@ -27,24 +33,24 @@ class Panel(NamedTuple):
 
 
 def ratios(figures: Sequence[Mapping[str, float]], above: str, below: str) -> Column:
-    values = [each[above] / each[below] if above in each else None for each in figures]
+    values = [x[above] / x[below] if above in x and below in x else None for x in figures]
     return Column(values, ".2f", ".3f")
 
 
-def speed_table(labels: Mapping[str, Sequence[object]], columns: Mapping[str, Column]) -> list[str]:
-    """A row for each case, then each column's geometric mean and its lowest value."""
+def speed_table(
+    labels: Mapping[str, Sequence[object]],
+    columns: Mapping[str, Column],
+    summaries: Sequence[str] = ("geometric mean", "lowest"),
+) -> list[str]:
+    """A row for each case, then one for each summary of the columns."""
     texts = [[str(label) for label in column] for column in labels.values()]
     texts += [
         ["" if x is None else format(x, column.format) for x in column.values]
         for column in columns.values()
     ]
     rows = [list(row) for row in zip(*texts, strict=True)]
-    summaries: dict[str, Any] = {"geometric mean": geometric_mean, "lowest": min}
-    for title, summary in summaries.items():
-        figures = [
-            format(summary([x for x in values if x is not None]), summary_format or usual_format)
-            for values, usual_format, summary_format in columns.values()
-        ]
+    for title in summaries:
+        figures = [column.summary(title) for column in columns.values()]
         rows.append([title, *[""] * (len(labels) - 1), *figures])
     return markdown([*labels, *columns], rows)
 
@@ -70,7 +76,8 @@ def bar_chart(
     from matplotlib.figure import Figure
 
     rows = min(2, len(panels))
-    figure = Figure(figsize=(12, 2.5 + 2 * rows), layout="constrained")
+    inches = max(12, 2.7 * len(legend))  # so that the bars' labels stay apart
+    figure = Figure(figsize=(inches, 2.5 + 2 * rows), layout="constrained")
     all_axes = figure.subplots(rows, len(panels) // rows, sharey=True, squeeze=False)
     width = 0.84 / len(legend)
     for axes, (heading, (ticks, heights)) in zip(all_axes.flat, panels.items(), strict=True):

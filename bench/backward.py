@@ -1,0 +1,103 @@
+"""The backward pass alone over the grid, beside FlashAttention-2's and cuDNN's."""
+
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+import numba_fa
+from numba_fa._timing import Repeater, seconds_per_call
+
+from . import dense, report
+from .accuracy import causal, expect_gradients
+from .cases import GRID, Case
+from .contenders import random_inputs, repeater, sdpa_backward
+from .report import Column, Results
+
+_WORK = 2.5  # five products to the forward pass's two, however many a contender makes
+_SPAN = 0.1  # seconds
+
+_DETERMINISTIC_COLOURS = {"wgmma": "#1b7837", "mma": "#7fbf7b", "simple": "#d9f0d3"}
+
+
+def measure(options: Namespace) -> Results:
+    """A contender that refuses a case or gets it wrong is not timed there. The others still are."""
+    results: Results = {"cells": [], "refused": [], "wrong": []}
+
+    def leave_out(kind: str, reason: str) -> None:
+        results[kind].append(reason)
+        tqdm.write(reason, sys.stderr)
+
+    for case in tqdm(GRID, unit="case"):
+        inputs = random_inputs(case, options.dtype)
+        dout = torch.randn_like(inputs[0])
+        calls = _ours(options.kernels, case, dout, inputs)
+        for peer in options.peers:
+            try:
+                call = sdpa_backward(peer, case, dout, inputs)
+                call(1)
+                calls[peer] = call
+            except RuntimeError as error:  # which head_dims it trains depends on GPU and version
+                leave_out("refused", f"{peer} refuses {case}: {' '.join(str(error).split())}")
+
+        expected = expect_gradients(dout, inputs, causal if case.causal else None)
+        for name in list(calls):
+            if fault := expected.fault(calls[name](1)):
+                leave_out("wrong", f"{name} is wrong on {case}: {fault}")
+                del calls[name]
+        seconds = seconds_per_call(calls, torch.cuda.synchronize, _SPAN)
+        cell = dense.cell_of(case, _WORK * case.flops, seconds)
+        results["cells"].append(cell)
+        figures = ", ".join(f"{name} {tflops:.0f}" for name, tflops in cell["tflops"].items())
+        tqdm.write(f"{case}: {figures}", sys.stderr)  # for a run that is cut short
+    return results
+
+
+def _ours(kernels: list[str], case: Case, dout: Any, inputs: list[Any]) -> dict[str, Repeater]:
+    q, k, v = inputs
+    out, lse = numba_fa.attention(q, k, v, causal=case.causal, return_lse=True)
+    return {
+        _deterministic(kernel) if deterministic else kernel: repeater(
+            numba_fa.attention_backward,
+            *(dout, q, k, v, out, lse),
+            causal=case.causal,
+            deterministic=deterministic,
+            config=numba_fa.KernelConfig(kernel),
+        )
+        for kernel in kernels
+        for deterministic in (False, True)
+    }
+
+
+def _deterministic(kernel: str) -> str:
+    return f"{kernel} deterministic"
+
+
+def table(results: Results) -> list[str]:
+    cells, columns = results["cells"], {}
+    tflops = [cell["tflops"] for cell in cells]
+    for kernel in results["kernels"]:
+        name = _deterministic(kernel)
+        columns[name] = Column([each.get(name) for each in tflops])
+        columns[f"time / {kernel}'s"] = report.ratios(tflops, kernel, name)
+    left_out = [f"- {reason}" for reason in (*results["wrong"], *results["refused"])]
+    return [
+        f"The backward pass alone, counted as {_WORK} times the forward pass's FLOPs.",
+        *dense.table(results),
+        "",
+        "TFLOP/s with deterministic=True, and its time over the default's",
+        "",
+        *report.speed_table(dense.labels_of(cells), columns, ("geometric mean", "highest")),
+        *(["", "Not timed, and so in no mean:", "", *left_out] if left_out else []),
+    ]
+
+
+def plot(results: Results, path: Path) -> None:
+    legend = dense.legend_of(results)
+    for kernel in results["kernels"]:
+        label = f'"{kernel}", deterministic'
+        legend[_deterministic(kernel)] = label, _DETERMINISTIC_COLOURS[kernel]
+    dense.plot_cells(results, path, "Attention backward", legend)
