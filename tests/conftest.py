@@ -50,7 +50,7 @@ def kernel(request):
 @pytest.fixture
 def adds_dq(monkeypatch):
     """Make even short sequences add up dQ atomically, unless the call is deterministic."""
-    monkeypatch.setattr(_passes, "FEWEST_BLOCKS_TO_ADD", 0)
+    monkeypatch.setattr(_passes, "FEWEST_BLOCKS_TO_ADD", {"mma": 0, "wgmma": 0})
     _backward._plan.cache_clear()
     yield
     _backward._plan.cache_clear()

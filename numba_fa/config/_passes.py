@@ -12,7 +12,7 @@ from ._kernel_config import KernelConfig, switches_of
 from ._specialisation import round_up
 from ._variant import Variant
 
-FEWEST_BLOCKS_TO_ADD = 4
+FEWEST_BLOCKS_TO_ADD = {"mma": 2, "wgmma": 4}
 """If fewer blocks of keys add to a query's dQ, its sums take longer than a pass of its own."""
 
 # What each pass makes, from the fewest products to the fewest registers. "q" alone is the query
@@ -70,8 +70,8 @@ def plan_passes(
 
 
 def _should_add_dq(config: BackwardSpecialisation, keys: int | None) -> bool:
-    is_worth_it = keys is not None and keys >= FEWEST_BLOCKS_TO_ADD * config.block_q
-    return is_worth_it and config.can_share_dq and not config.refines
+    fewest = FEWEST_BLOCKS_TO_ADD[config.kernel] * config.block_q
+    return keys is not None and keys >= fewest and config.can_share_dq and not config.refines
 
 
 def _candidates(

@@ -59,7 +59,7 @@ def test_bad_arguments(change, error, message):
 def test_every_head_dim_has_a_plan_that_makes_each_gradient_once(gpu, dtype):
     variants = Variant(), Variant(softcapped=True, score_mod=halve, varlen=True)
     for dims in [(d, d) for d in range(8, 257, 8)] + [(192, 128), (8, 256), (256, 8)]:
-        for variant, keys in product(variants, (None, 100, 4096)):
+        for variant, keys in product(variants, (None, 20, 4096)):
             passes = plan_passes(KernelConfig(), GPUS[gpu], dtype, dims, variant, keys)
             assert sum(x.adds_dq or not x.transposed for x in passes) == 1
             assert sum(x.transposed and x.makes_d_qk for x in passes) == 1

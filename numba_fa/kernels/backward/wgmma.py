@@ -117,7 +117,7 @@ def _differentiate(
             wait_for(dq, True)
             feed.pool.add_dq(turns.group, dq, problem.query_sums, problem.padded_row(walk, step))
         sums.wait()
-        feed.streamed.release()
+        feed.release_step()
         step = _agreed(config, walk.after(step))
 
     feed.tasks.release()

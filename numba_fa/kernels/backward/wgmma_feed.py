@@ -50,6 +50,12 @@ class Feed(NamedTuple):
         self.streamed.acquire()
         return self.streamed_tiles()
 
+    def release_step(self) -> None:
+        if self.config.transposed:  # each lane has read notes, and racecheck must hear it from each
+            self.streamed.release_by_thread()
+        else:
+            self.streamed.release()
+
 
 @device
 def open_feed(config: HopperBackward, positions: Registers) -> Feed:
@@ -63,7 +69,7 @@ def open_feed(config: HopperBackward, positions: Registers) -> Feed:
     ds = Pipeline(streamed.end(), 2, config.ds_values, streamed.barriers_end(), ptr(positions, 2))
     if thread_index() == 0:
         held.initialise(32 * config.warps)
-        streamed.initialise(config.warps)
+        streamed.initialise(32 * config.warps if config.transposed else config.warps)
         ds.initialise(config.warps)
         fence_mbarrier_init()
     sync_block()  # the barriers are ready
