@@ -20,7 +20,6 @@ from ..ptx.wgmma import (
     wgmma_commit,
     wgmma_fence,
     wgmma_wait,
-    wgmma_wait_except_last,
 )
 from .shared_tiles import SharedTile
 
@@ -98,16 +97,6 @@ def wait_for_products(scores: Registers, acc: Registers, p: Registers) -> None:
     pin_accumulator(scores)
     pin_accumulator(acc)
     pin_operand(p)
-
-
-@device
-def wait_for(result: Registers, leaves_last: bool) -> None:
-    """Wait for a product. If it `leaves_last`, the one that was started after it goes on."""
-    if leaves_last:
-        wgmma_wait_except_last()
-    else:
-        wgmma_wait()
-    pin_accumulator(result)
 
 
 @device

@@ -25,7 +25,7 @@ MMA = KernelConfig("mma", block_q=32, block_k=32, warps=2)
         ),
         (
             KernelConfig("wgmma"),
-            ("backward/wgmma.py", "wait_for(ds, False)", "pass"),
+            ("backward/wgmma.py", "_wait_for(ds, False)", "pass"),
             "wgmma in flight",
         ),
     ],

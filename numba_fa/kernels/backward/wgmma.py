@@ -15,7 +15,7 @@ from ...language.declarations import device, struct
 from ...language.memory import registers
 from ...language.threads import from_lane, sync_warp, thread_index
 from ...language.types import Registers
-from ...ptx.wgmma import wgmma_wait
+from ...ptx.wgmma import wgmma_wait, wgmma_wait_except_last
 from ..fragments import round_to_operand
 from ..shuffled_store import store_rows
 from ..task import Task
@@ -26,7 +26,6 @@ from ..wgmma_products import (
     pin_operand,
     start_output,
     start_shared_product,
-    wait_for,
 )
 from .derivatives import ROW_WORDS, Block, Derivatives
 from .problem import Problem
@@ -92,11 +91,11 @@ def _differentiate(
         if config.makes_d_qk:
             start_shared_product(config.ov, ds, held.ov, streamed.ov)  # dP^T = V dO^T
         turns.pass_on()
-        wait_for(p, config.makes_d_qk)
+        _wait_for(p, config.makes_d_qk)
         derivatives.recompute_weights(p, block)  # P = exp(S - lse)
         pin_accumulator(p)
         if config.makes_d_qk:
-            wait_for(ds, False)
+            _wait_for(ds, False)
         derivatives.differentiate(p, ds, block)  # dS = P (dP - delta)
         sums.round(p, ds)
 
@@ -114,7 +113,7 @@ def _differentiate(
         if config.transposed:
             turns.pass_on()
         if config.adds_dq:  # the slow additions run under the product for dK
-            wait_for(dq, True)
+            _wait_for(dq, True)
             feed.pool.add_dq(turns.group, dq, problem.query_sums, problem.padded_row(walk, step))
         sums.wait()
         feed.release_step()
@@ -159,6 +158,16 @@ class Sums(NamedTuple):
             pin_accumulator(self.d_qk)
         if self.config.makes_d_ov:
             pin_accumulator(self.d_ov)
+
+
+@device
+def _wait_for(result: Registers, leaves_last: bool) -> None:
+    """Wait for a product. If it `leaves_last`, the one that was started after it goes on."""
+    if leaves_last:
+        wgmma_wait_except_last()
+    else:
+        wgmma_wait()
+    pin_accumulator(result)
 
 
 @device
