@@ -201,7 +201,8 @@ def attention_with_kvcache(
     Args:
         q: (batch, seq_q, heads, head_dim).
         k_cache, v_cache: (batch, capacity, heads_kv, head_dim), or with `block_table`
-            (pages, page_size, heads_kv, head_dim). A page holds a multiple of 16 tokens.
+            (pages, page_size, heads_kv, head_dim). A page holds a multiple of 16 tokens, or any
+            number if each sequence has just one.
         cache_seqlens: (batch,) integers: how many tokens each sequence has in the cache, before
             the new ones. It is not changed.
         k, v: (batch, new_tokens, heads_kv, head_dim), to be written into the cache in place.

@@ -17,13 +17,18 @@ def check_paging(request: Request) -> None:
     if len(table) != 2 or table[0] != batch:
         raise ValueError(f"block_table is {table}; use ({batch}, pages_per_sequence), as q's batch")
     pages, page_size, _, _ = request.bshd("k_cache").shape
-    if page_size == 0 or page_size % PAGE_ROWS or pages > MAX_TOKENS:
+    turns_pages = table[1] != 1
+    if page_size == 0 or (turns_pages and page_size % PAGE_ROWS) or pages > MAX_TOKENS:
         raise ValueError(
             f"k_cache is {request.k.shape}: {pages} pages of {page_size} tokens; with a "
-            f"block_table, use at most {MAX_TOKENS:,} pages of a multiple of {PAGE_ROWS}"
+            f"block_table, use at most {MAX_TOKENS:,} pages of a multiple of {PAGE_ROWS}, or one "
+            "page for each sequence"
         )
-    if "key_range" in request.layouts:
-        raise ValueError("key_range was given, but a paged cache has no padding; leave it out")
+    if turns_pages and "key_range" in request.layouts:
+        raise ValueError(
+            f"key_range was given, but block_table is {table}; leave it out, or give each "
+            "sequence one page"
+        )
 
 
 def check_extras(request: Request) -> None:

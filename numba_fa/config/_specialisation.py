@@ -93,8 +93,8 @@ class Specialisation(Variant, Precision):
 
     @cached_property
     def block_alignment(self) -> int:
-        """Blocks of keys start on its multiples."""
-        return PAGE_ROWS if self.paged and self.moves_chunks else 1
+        """Blocks of keys start on its multiples. A key range lies within a single page."""
+        return PAGE_ROWS if self.paged and self.moves_chunks and not self.has_key_range else 1
 
     @cached_property
     def summary_rows(self) -> int:

@@ -49,7 +49,7 @@ class PackedMatrix(NamedTuple):
 
 @struct
 class PagedMatrix(NamedTuple):
-    """Keys in the pages of a cache. A tile starts on a multiple of `PAGE_ROWS`, as pages do."""
+    """Keys in the pages of a cache. A page ends only on a multiple of `PAGE_ROWS` into a tile."""
 
     data: Pointer
     rows: int

@@ -35,8 +35,8 @@ def attention_with_kvcache(
     check_layout(layout)
     if k is not None and not all(isinstance(x, np.ndarray) for x in (k_cache, v_cache)):
         raise TypeError("k_cache and v_cache are written in place; pass NumPy arrays")
-    if key_range is not None and block_table is not None:
-        raise ValueError("key_range was given with block_table; leave one out")
+    if key_range is not None and block_table is not None and np.shape(block_table)[1:] != (1,):
+        raise ValueError("key_range was given with a block_table of several pages; leave one out")
     q, k_cache, v_cache = floats(q), np.asarray(k_cache), np.asarray(v_cache)
     shapes = f"q is {q.shape}, k_cache is {k_cache.shape} and v_cache is {v_cache.shape}"
     if {q.ndim, k_cache.ndim, v_cache.ndim} != {4}:

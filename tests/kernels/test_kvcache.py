@@ -48,6 +48,20 @@ def test_appending(backend, kernel, page_size, queries, new):
     assert call["cache_seqlens"].tolist() == lengths
 
 
+@cases(
+    ("queries", "num_splits", "is_padded"),
+    [(1, 2, False), (1, 2, True), (20, 1, True)],
+    not_simulated=[(1, 2, True)],
+)
+def test_one_page_of_any_size_for_each_sequence(backend, kernel, queries, num_splits, is_padded):
+    call = paged(random_cache(queries, [36, 22], 37, new=1), 37)
+    if is_padded:
+        call["key_range"] = int32([[19, 37], [3, 37]])
+        for (page,), (first, _) in zip(call["block_table"], call["key_range"], strict=True):
+            call["k_cache"][page, :first] = call["v_cache"][page, :first] = np.nan
+    check_kvcache(backend, **call, **causal(kernel, num_splits))
+
+
 def test_decoding_token_by_token_equals_one_causal_call(backend, kernel):
     q, k, v = random_qkv(4, 4, heads=2, kv_heads=1, dim=8, seed=5)
     call = random_cache(1, [14], 32, heads=2, kv_heads=1)
