@@ -21,6 +21,7 @@ _SUITES = {
     "variants": ("variants", ("dtype",)),
     "varlen": ("varlen", ("dtype",)),
     "host": ("host", ("kernels",)),
+    "soak": ("soak", ("dtype",)),
 }
 
 
@@ -70,7 +71,8 @@ def _parse_options() -> argparse.Namespace:
         default="grid",
         help="the standard grid (default), shapes of real models, peaked scores, the grid's "
         "backward pass, the memory of training, decoding from a KV cache, masks and score "
-        "modifications, packed sequences of mixed lengths, or the costs besides the kernel",
+        "modifications, packed sequences of mixed lengths, the costs besides the kernel, or "
+        "memory over 100,000 calls",
     )
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], help="default: bfloat16")
     parser.add_argument(

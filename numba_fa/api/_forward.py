@@ -1,6 +1,7 @@
 """Turns a checked request into launches: the attention kernel, and all that goes around it."""
 
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from .._work import Launch
@@ -30,6 +31,10 @@ KERNELS: dict[str, Kernel] = {
 FEW_TOKENS = 16
 """With no more queries in a sequence than this, a call counts as decoding."""
 
+# A growing cache is a new plan in every step, and always the same config.
+_specialise = lru_cache(maxsize=256)(specialise)
+_replace = lru_cache(maxsize=256)(replace)
+
 
 def plan_forward(request: Request, gpu: Gpu) -> Plan:
     config, splits = choose_config(request, gpu)
@@ -58,22 +63,22 @@ def choose_config(request: Request, gpu: Gpu) -> tuple[Specialisation, int]:
     sizes, wish = request.sizes, request.options.config
     decodes = sizes.tokens <= FEW_TOKENS and not (request.is_varlen or request.options.dropout)
     variant = _structs.variant_of(request)
-    variant = replace(variant, packs_heads=decodes, splits_keys=decodes, score_mod_derivative=None)
+    variant = _replace(variant, packs_heads=decodes, splits_keys=decodes, score_mod_derivative=None)
     dims = request.q.shape[-1], request.v.shape[-1]
-    problem = gpu, request.q.dtype, *dims, variant, sizes.tokens * sizes.group
-    config = specialise(wish, *problem)
+    problem = gpu, request.q.dtype, *dims, variant, decodes * sizes.tokens * sizes.group
+    config = _specialise(wish, *problem)
     if config.kernel == "wgmma" and wish.kernel is None:
         widths = config.head_dim, config.head_dim, config.head_dim_v
         for layout, width in zip(map(request.bshd, request.inputs), widths, strict=True):
             if usable_in_place(layout, width, config) and not tma_can_step_through(layout):
-                config = specialise(replace(wish, kernel="mma"), *problem)  # and make no copy
+                config = _specialise(replace(wish, kernel="mma"), *problem)  # and make no copy
                 break
     if not (decodes or request.is_cached):
         return config, 1
     splits = count_splits(request, config, gpu, _schedule(request, config, gpu, 1).tasks())
     # Even a single split ends at the last key that a query sees. Later pages may not exist.
     ends_early = request.is_paged and request.top_left
-    return replace(config, splits_keys=decodes or splits > 1 or ends_early), splits
+    return _replace(config, splits_keys=decodes or splits > 1 or ends_early), splits
 
 
 def _attention(

@@ -1,5 +1,6 @@
 """A call whose arguments have passed their checks, and which can be carried out."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from ..arrays._layout import Layout
@@ -96,6 +97,7 @@ class Request(NamedTuple):
         return in_bshd_order(self.layouts[name], self.options.layout)
 
 
+@lru_cache(maxsize=64)  # planning a call asks dozens of times
 def in_bshd_order(layout: Layout, axes: str) -> Layout:
     """As (batch, tokens, heads, head_dim). Packed sequences are a batch of 1."""
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -57,9 +58,13 @@ class Layout(NamedTuple):
         """From the lowest byte to past the highest, counted from the first element's address."""
         if self.size == 0:
             return range(0)
-        reach = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
-        low, high = sum(min(step, 0) for step in reach), sum(max(step, 0) for step in reach)
-        return range(low, high + self.item_bytes)
+        low, high = 0, self.item_bytes
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            if stride < 0:
+                low += (size - 1) * stride
+            else:
+                high += (size - 1) * stride
+        return range(low, high)
 
     def has_distinct_elements(self) -> bool:
         """Whether each axis steps clear of all the shorter-stepping ones, so no two can collide."""
@@ -89,6 +94,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
 
 
+@lru_cache(maxsize=64)
 def item_bytes(dtype: str) -> int:
     return numpy_dtype(dtype).itemsize
 

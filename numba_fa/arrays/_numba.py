@@ -1,5 +1,6 @@
 """Numba device arrays. Numba has no current stream: each array names its own."""
 
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +13,9 @@ from ._layout import Description, Layout, numpy_dtype
 from ._library import Job, Library, Seed
 from ._numpy import NumPy
 from ._protocols import CudaArrayInterface
+
+# Numba's default stream is that of cuda.bindings: the legacy one, or each thread's own.
+_DEFAULT_STREAM = 2 if int(os.environ.get("CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM", 0)) else 0
 
 
 class _Chosen(threading.local):
@@ -28,7 +32,7 @@ class Numba(CudaArrayInterface):
         return array, array.__cuda_array_interface__["data"][0]
 
     def stream_of(self, array: Any) -> int:
-        return super().stream_of(array) or 0  # its interface does not name the default stream
+        return super().stream_of(array) or _DEFAULT_STREAM  # which its interface does not name
 
     @contextmanager
     def allocating_on(self, like: Any, stream: Any, handle: int) -> Iterator[None]:

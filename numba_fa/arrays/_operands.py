@@ -22,6 +22,7 @@ _KNOWN = (
 )
 _instances: dict[str, Library] = {}
 _by_class: dict[type, Library] = {}
+_MOST_CLASSES = 64  # a program may make subclasses without end
 
 
 def library_of(array: Any, name: str) -> Library:
@@ -30,8 +31,10 @@ def library_of(array: Any, name: str) -> Library:
     for module, array_class, our_module, our_class in _KNOWN:
         if isinstance(array, getattr(sys.modules.get(module), array_class, ())):
             library = getattr(import_module(our_module, __package__), our_class)()
-            _by_class[type(array)] = _instances.setdefault(our_class, library)
-            return _by_class[type(array)]
+            library = _instances.setdefault(our_class, library)
+            if len(_by_class) < _MOST_CLASSES:
+                _by_class[type(array)] = library
+            return library
     if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
         return DLPack()
     if hasattr(array, "__cuda_array_interface__"):
@@ -129,7 +132,8 @@ class Operands:
         replaced = self._chosen_stream is not None and (library.has_current_stream or stream == 0)
         if not replaced and stream not in (None, self.stream, *self._other_streams):
             self._other_streams += (stream or 0,)
-        self._borrows |= isinstance(library, DLPack)
+        # With no stream of its own to hold back, its owner could use the memory again too soon.
+        self._borrows |= stream is None and isinstance(library, DLPack | CudaArrayInterface)
         return library
 
     def _order(self, first: int, then: int) -> None:

@@ -1,7 +1,7 @@
 """Annotations that give the machine type of a kernel's argument or an instruction's operand."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import lru_cache
 from operator import attrgetter
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
@@ -71,7 +71,7 @@ Float32Registers = Annotated[Registers, MachineType(np.float32, is_pointer=True)
 Uint32Registers = Annotated[Registers, MachineType(np.uint32, is_pointer=True)]
 
 
-@cache
+@lru_cache(maxsize=1024)
 def machine_types(annotated: Callable[..., Any]) -> dict[str, Any]:
     """The `MachineType`, or else the class, of each field of a struct or operand of a function."""
     hints = get_type_hints(annotated, include_extras=True)
@@ -81,6 +81,21 @@ def machine_types(annotated: Callable[..., Any]) -> dict[str, Any]:
 def argument_struct(kernel: Kernel) -> type:
     """The NamedTuple class that holds a kernel's run-time arguments."""
     return list(machine_types(kernel).values())[1]
+
+
+def flatten(arguments: Any, kinds: list[MachineType], values: list[Any]) -> None:
+    """Append the type and the value of each field of a nested struct, in order."""
+    struct: Any = type(arguments)
+    if struct is tuple:  # `Repeated`, or `ABSENT`
+        for each in arguments:
+            flatten(each, kinds, values)
+        return
+    for kind, value in zip(machine_types(struct).values(), arguments, strict=True):
+        if type(kind) is MachineType:
+            kinds.append(kind)
+            values.append(value)
+        elif value:
+            flatten(value, kinds, values)
 
 
 def map_fields(convert: Callable[[MachineType, Any], Any], arguments: Any) -> Any:

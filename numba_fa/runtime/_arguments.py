@@ -4,43 +4,35 @@ import ctypes
 import struct
 import threading
 from collections.abc import Sequence
-from functools import cache
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from .._work import Launch
+from ..language.declarations import Config
 from ..language.tensor_maps import WORDS
-from ..language.types import TENSOR_MAP, MachineType, map_fields
+from ..language.types import TENSOR_MAP, MachineType, flatten
 
 _MAP, _POINTER, _NUMBER = range(3)  # in the order of their cells
+_CODES = {"int32": "i", "uint32": "I", "int64": "q", "uint64": "Q", "float32": "f", "float64": "d"}
 
 
 class ArgumentPacker:
     """Packs all but the addresses once, since only they change from call to call."""
 
     def __init__(self, launch: Launch) -> None:
-        fields: list[tuple[MachineType, Any]] = []  # Numba flattens a struct into its fields
-        map_fields(lambda kind, value: fields.append((kind, value)), launch.arguments)
-        sorts = [
-            _MAP if x is TENSOR_MAP else _POINTER if x.is_pointer else _NUMBER for x, _ in fields
-        ]
-        maps, pointers, numbers = (
-            [field for field, sort in zip(fields, sorts, strict=True) if sort == wanted]
-            for wanted in (_MAP, _POINTER, _NUMBER)
-        )
-        self._map_buffers = [value.data for _, value in maps]
+        kinds: list[Any] = []
+        values: list[Any] = []
+        flatten(launch.arguments, kinds, values)  # as Numba does
+        form = _form(launch.config, *kinds)
+        maps, self._buffers, numbers = ([values[i] for i in places] for places in form.places)
+        self._map_buffers = [value.data for value in maps]
         self._encode_maps: Any = None
         if maps:
             from ._tensor_maps import encoder
 
-            self._encode_maps = encoder([value for _, value in maps])
-        self._buffers = [value for _, value in pointers]
-        self._numbers = b"".join(
-            kind.resolve(launch.config).type(value).tobytes().ljust(8, b"\0")
-            for kind, value in numbers
-        )
-        layout = f"{8 * WORDS * len(maps)}s{len(pointers)}Q{len(self._numbers)}s"
-        self._pack_into = struct.Struct(layout).pack_into
-        self._table = _table(tuple(sorts))
+            self._encode_maps = encoder(maps)
+        self._numbers = form.numbers.pack(*numbers)
+        self._pack_into, self._table = form.cells.pack_into, form.table
 
     def pack(self, addresses: Sequence[int]) -> int:
         """The address of the table. It holds until this thread's next call."""
@@ -65,4 +57,21 @@ class _Table(threading.local):
         self.storage = cells, ctypes.addressof(self._entries)
 
 
-_table = cache(_Table)
+class _Form(NamedTuple):
+    """What all launches of a kernel share."""
+
+    places: list[list[int]]  # among the fields: of the maps, the pointers and the numbers
+    numbers: struct.Struct
+    cells: struct.Struct
+    table: _Table
+
+
+@lru_cache(maxsize=1024)
+def _form(config: Config, *kinds: MachineType) -> _Form:
+    sorts = tuple(_MAP if x is TENSOR_MAP else _POINTER if x.is_pointer else _NUMBER for x in kinds)
+    places = [[i for i, sort in enumerate(sorts) if sort == x] for x in (_MAP, _POINTER, _NUMBER)]
+    maps, pointers, numbers = places
+    dtypes = [kinds[i].resolve(config) for i in numbers]
+    packed = struct.Struct("<" + "".join(f"{_CODES[x.name]}{8 - x.itemsize}x" for x in dtypes))
+    cells = struct.Struct(f"{8 * WORDS * len(maps)}s{len(pointers)}Q{packed.size}s")
+    return _Form(places, packed, cells, _Table(sorts))

@@ -1,7 +1,7 @@
 """A kernel as an ordinary `cuda.jit` dispatcher, for people who launch it themselves."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 from cuda.bindings import driver
@@ -13,7 +13,7 @@ from ._driver import MAX_DYNAMIC_SHARED, checked, on_device
 from ._tensor_maps import encoder
 
 
-@cache
+@lru_cache(maxsize=64)
 def get_dispatcher(kernel: Kernel, config: Config, device: int) -> Any:
     with compiler_required():
         from ._compile import jit_kernel

@@ -2,6 +2,7 @@
 
 import gc
 import re
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -12,6 +13,9 @@ from cuda.bindings import driver
 from ..config._gpu import Gpu
 
 MAX_DYNAMIC_SHARED = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+
+LEGACY_STREAM = 1
+"""What PyTorch and CuPy mean by 0. cuda.bindings can be set to take 0 for each thread's own."""
 
 
 class DriverError(RuntimeError):
@@ -102,16 +106,36 @@ def sparing_any_capture() -> Iterator[None]:
     A compile would set off Python's garbage collector, which frees what other code has dropped.
     Relaxed mode allows that for memory, but not for everything, so the collector pauses too.
     """
-    collects = gc.isenabled()
-    gc.disable()
     relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
     before = checked(driver.cuThreadExchangeStreamCaptureMode(relaxed))
     try:
-        yield
+        with _collector_pause:
+            yield
     finally:
         driver.cuThreadExchangeStreamCaptureMode(before)
-        if collects:
-            gc.enable()
+
+
+class _CollectorPause:
+    """Threads share the collector, so only the last to leave restarts it."""
+
+    def __init__(self) -> None:
+        self._lock, self._threads, self._was_on = threading.Lock(), 0, False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._threads:
+                self._was_on = gc.isenabled()
+                gc.disable()
+            self._threads += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._threads -= 1
+            if self._was_on and not self._threads:
+                gc.enable()
+
+
+_collector_pause = _CollectorPause()
 
 
 def kernel_name(cubin: bytes) -> bytes:
@@ -119,13 +143,18 @@ def kernel_name(cubin: bytes) -> bytes:
     return re.findall(rb"\.nv\.constant0\.([^\0]+)", cubin)[0]
 
 
-def load_function(cubin: bytes, device: int, shared_bytes: int) -> Any:
-    """The one kernel in `cubin`, ready to launch on `device`."""
+def load_module(cubin: bytes, device: int, shared_bytes: int) -> tuple[Any, Any]:
+    """The module, and its one kernel, ready to launch on `device`."""
     with on_device(device):
         module = checked(driver.cuModuleLoadData(cubin))
         function = checked(driver.cuModuleGetFunction(module, kernel_name(cubin)))
         checked(driver.cuFuncSetAttribute(function, MAX_DYNAMIC_SHARED, shared_bytes))
-    return function
+    return module, function
+
+
+def unload_module(module: Any, device: int) -> None:
+    with on_device(device):
+        checked(driver.cuModuleUnload(module))
 
 
 def launch_early(function: Any, *launch: int) -> tuple[Any, ...]:
@@ -156,8 +185,8 @@ def order_streams(device: int, first: int, then: int) -> None:
     with on_device(device):
         event = checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
         try:
-            checked(driver.cuEventRecord(event, first))
-            checked(driver.cuStreamWaitEvent(then, event, 0))
+            checked(driver.cuEventRecord(event, first or LEGACY_STREAM))
+            checked(driver.cuStreamWaitEvent(then or LEGACY_STREAM, event, 0))
         finally:
             driver.cuEventDestroy(event)
 
@@ -175,16 +204,18 @@ def set_words(device: int, address: int, words: Iterable[int], stream: int) -> N
     """Write 32-bit values. Unlike an upload, this neither waits nor keeps a host address."""
     with on_device(device):
         for i, word in enumerate(words):
-            checked(driver.cuMemsetD32Async(address + 4 * i, word, 1, stream))
+            checked(driver.cuMemsetD32Async(address + 4 * i, word, 1, stream or LEGACY_STREAM))
 
 
 def upload(device_address: int, host_address: int, size: int, stream: int) -> None:
     if size:
+        stream = stream or LEGACY_STREAM
         checked(driver.cuMemcpyHtoDAsync(device_address, host_address, size, stream))
         checked(driver.cuStreamSynchronize(stream))
 
 
 def download(host_address: int, device_address: int, size: int, stream: int) -> None:
     if size:
+        stream = stream or LEGACY_STREAM
         checked(driver.cuMemcpyDtoHAsync(host_address, device_address, size, stream))
         checked(driver.cuStreamSynchronize(stream))

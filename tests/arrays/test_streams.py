@@ -9,7 +9,7 @@ import pytest
 import numba_fa
 
 from ..support import assert_accurate, assert_same_bits, random_qkv
-from .test_libraries import OnlyDLPack
+from .test_libraries import OnlyCudaArrayInterface, OnlyDLPack
 
 pytestmark = pytest.mark.gpu
 
@@ -105,8 +105,15 @@ def test_numbas_default_stream_waits_for_its_out(cupy, late):
     assert_accurate(out.copy_to_host(), *late.host)
 
 
-def test_an_array_read_through_dlpack_outlives_its_kernel(cupy, late):
-    k = OnlyDLPack(late.k)
+def without_a_stream(array):
+    bare = OnlyCudaArrayInterface(array)
+    bare.__cuda_array_interface__ |= {"stream": None}
+    return bare
+
+
+@pytest.mark.parametrize("disguise", [OnlyDLPack, without_a_stream])
+def test_an_array_of_no_known_stream_outlives_its_kernel(cupy, late, disguise):
+    k = disguise(late.k)
     alive = weakref.ref(k)
     late.start()
     with late.stream:
@@ -132,11 +139,11 @@ def test_a_cuda_graph_replays_on_new_values(torch, kernel, dim):
 
 def test_garbage_that_a_compile_collects_does_not_spoil_a_capture(cupy, torch, monkeypatch):
     from numba_fa.api import _call
-    from numba_fa.runtime import _backend
+    from numba_fa.runtime import _modules
 
-    dropped, get_cubin = [cupy.cuda.Memory(1024)], _backend.get_cubin
-    monkeypatch.setattr(_backend, "get_cubin", lambda *key: dropped.clear() or get_cubin(*key))
-    monkeypatch.setattr(_backend, "_functions", {})
+    dropped, get_cubin = [cupy.cuda.Memory(1024)], _modules.get_cubin
+    monkeypatch.setattr(_modules, "get_cubin", lambda *key: dropped.clear() or get_cubin(*key))
+    monkeypatch.setattr(_modules, "_loaded", {})
     _call._plan.cache_clear()
     host = random_qkv(100, 100, dim=64)
     inputs, graph = [torch.from_numpy(x).cuda() for x in host], torch.cuda.CUDAGraph()
@@ -144,6 +151,27 @@ def test_garbage_that_a_compile_collects_does_not_spoil_a_capture(cupy, torch, m
         out = numba_fa.attention(*inputs)
     graph.replay()
     assert not dropped
+    assert_accurate(out.cpu().numpy(), *host)
+
+
+def test_a_kernel_beyond_the_permanent_ones_stays_only_while_it_is_needed(torch, monkeypatch):
+    from numba_fa.api import _call
+    from numba_fa.runtime import _modules
+
+    monkeypatch.setattr(_modules, "MOST_PERMANENT", 0)
+    monkeypatch.setattr(_modules, "_loaded", weakref.WeakValueDictionary())
+    host = random_qkv(100, 100, dim=64)
+    inputs, graph = [torch.from_numpy(x).cuda() for x in host], torch.cuda.CUDAGraph()
+    _call._plan.cache_clear()
+    with torch.cuda.graph(graph):
+        out = numba_fa.attention(*inputs)
+    for kernel, causal in ("simple", False), ("simple", True), ("mma", False):
+        torch.cuda.synchronize()
+        _call._plan.cache_clear()
+        numba_fa.attention(*inputs, causal=causal, config=numba_fa.KernelConfig(kernel))
+    _call._plan.cache_clear()
+    assert len(_modules._loaded) == 2  # the graph's, and the one that may still be running
+    graph.replay()
     assert_accurate(out.cpu().numpy(), *host)
 
 

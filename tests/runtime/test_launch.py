@@ -51,7 +51,7 @@ def test_each_thread_packs_its_own_arguments():
 @pytest.mark.compiler
 @pytest.mark.parametrize("current", [0, 100, 101], ids=["no context", "GPU 0", "GPU 1"])
 def test_runs_in_the_context_of_the_arrays_gpu(monkeypatch, current):
-    from numba_fa.runtime import _backend, _driver
+    from numba_fa.runtime import _backend, _driver, _modules
 
     contexts, launches = [current], []
 
@@ -66,11 +66,15 @@ def test_runs_in_the_context_of_the_arrays_gpu(monkeypatch, current):
     monkeypatch.setattr(_driver, "primary_context", lambda device: 100 + device)
     monkeypatch.setattr(_backend, "cuCtxGetCurrent", lambda: (0, contexts[-1]))
     monkeypatch.setattr(_backend, "cuLaunchKernel", launch)
-    monkeypatch.setattr(_backend, "_function", lambda *key: f"loaded on GPU {key[2]}")
+    monkeypatch.setattr(
+        _backend, "module_of", lambda *key: _modules.Module(f"loaded on GPU {key[2]}", True)
+    )
 
-    _backend.prepare(Work((LAUNCH,), ()), device=1)([0, 32], 555)
+    run = _backend.prepare(Work((LAUNCH,), ()), device=1)
+    run([0, 32], 555)
+    run([0, 48], 0)  # the legacy stream, whatever the bindings take 0 for
 
-    assert launches == [("loaded on GPU 1", 3, 101, 555, 32)]
+    assert launches == [("loaded on GPU 1", 3, 101, 555, 32), ("loaded on GPU 1", 3, 101, 1, 48)]
     assert contexts == [current]
 
 

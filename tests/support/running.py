@@ -126,14 +126,14 @@ def run_kernel(backend, kernel, config, arguments, arrays, blocks=1):
         prepare(work)([x.ctypes.data for x in arrays], 0)
         return
 
-    from numba_fa.runtime import _backend, _compile
+    from numba_fa.runtime import _backend, _compile, _modules
 
     def compile_afresh(*args):  # the cache's key does not cover the sources of tests
         return _compile.compile_cubin(*args).cubin
 
     copies = [OnGpu(x) for x in arrays]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_backend, "get_cubin", compile_afresh)
+        patch.setattr(_modules, "get_cubin", compile_afresh)
         _backend.prepare(work, 0)([copy.array.data.ptr for copy in copies], 0)
     for copy in copies:
         copy.copy_back()

@@ -1,0 +1,46 @@
+"""Which kernels stay loaded, against a stand-in for the driver."""
+
+import gc
+import weakref
+from collections import deque
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import pytest
+
+pytestmark = pytest.mark.compiler
+
+
+def test_kernels_beyond_the_permanent_ones_are_unloaded_once_dropped(monkeypatch):
+    from numba_fa.runtime import _modules
+
+    loaded = set()
+    driver = SimpleNamespace(
+        sparing_any_capture=nullcontext,
+        describe_device=lambda device: SimpleNamespace(capability=(9, 0)),
+        load_module=lambda cubin, *rest: (loaded.add(cubin) or cubin, cubin),
+        unload_module=lambda handle, device: loaded.remove(handle),
+    )
+    fresh = {"_loaded": weakref.WeakValueDictionary(), "_permanent": [], "_dropped": deque()}
+    stand_ins = {"_driver": driver, "get_cubin": lambda kernel, *rest: kernel, "MOST_PERMANENT": 2}
+    for name, value in (fresh | stand_ins).items():
+        monkeypatch.setattr(_modules, name, value)
+    config = type("Config", (), {"shared_bytes": 0})
+
+    for kernel in range(50):
+        module = _modules.module_of(kernel, config, 0)
+        if kernel == 7:
+            held = module
+        del module
+    assert loaded == {0, 1, 7, 49}
+    assert _modules.module_of(7, config, 0) is held
+
+
+def test_the_collector_restarts_when_the_last_pause_ends():
+    from numba_fa.runtime._driver import _collector_pause
+
+    with _collector_pause:
+        with _collector_pause:
+            pass
+        assert not gc.isenabled()
+    assert gc.isenabled()
