@@ -1,8 +1,12 @@
-"""Tensor maps in the driver's encoding."""
+"""Tensor maps in the driver's encoding.
+
+The driver wants to write a map at a multiple of 64 bytes. cuda.bindings allocates them anywhere,
+so the encoder is called through ctypes.
+"""
 
 import ctypes
-import threading
 from collections.abc import Callable, Sequence
+from ctypes import c_int, c_uint32, c_uint64, c_void_p
 from functools import lru_cache
 from typing import Any
 
@@ -12,40 +16,48 @@ from ..language.tensor_maps import WORDS, TensorMap
 from ._driver import checked
 
 _REMEMBERED = 32  # an allocator hands out the same few addresses again and again
+_BYTES, _ALIGNMENT = 8 * WORDS, 64
+_SINCE_VERSION = 12000
+
+_TYPE_AND_RANK = int(driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16), 4
+_STEPS_AND_MODES = (
+    (c_uint32 * 4)(1, 1, 1, 1),
+    int(driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+    int(driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B),
+    int(driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
+    int(driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),  # zeros
+)
 
 
 def encoder(tensors: Sequence[TensorMap]) -> Callable[..., bytes]:
     """A function from the addresses of their arrays to all their encodings."""
-    encoded: list[Any] = []
-    lock = threading.Lock()
+    geometries = list(map(_geometry, tensors))
+    size = _BYTES * len(tensors)
 
     @lru_cache(_REMEMBERED)
     def encode_all(*addresses: int) -> bytes:
-        with lock:
-            if not encoded:
-                encoded.extend(list(map(_encode, tensors, addresses)))
-            for each, address in zip(encoded, addresses, strict=True):
-                checked(driver.cuTensorMapReplaceAddress(each, address))  # quicker than encoding
-            return b"".join([ctypes.string_at(each.getPtr(), 8 * WORDS) for each in encoded])
+        room, encode = ctypes.create_string_buffer(size + _ALIGNMENT), _encode_tiled()
+        start = ctypes.addressof(room) + -ctypes.addressof(room) % _ALIGNMENT
+        for i, (address, geometry) in enumerate(zip(addresses, geometries, strict=True)):
+            if error := encode(start + i * _BYTES, *_TYPE_AND_RANK, address, *geometry):
+                checked((driver.CUresult(error),))
+        return ctypes.string_at(start, size)
 
     return encode_all
 
 
-def _encode(tensor: TensorMap, address: int) -> Any:
+def _geometry(tensor: TensorMap) -> tuple[Any, ...]:
+    """The driver's arguments after the address. Its axes start with the innermost."""
     batch, tokens, heads, columns = tensor.shape
     batch_stride, token_stride, head_stride = tensor.strides
-    return checked(
-        driver.cuTensorMapEncodeTiled(
-            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-            4,
-            address,
-            [driver.cuuint64_t(size) for size in (columns, tokens, heads, batch)],
-            [driver.cuuint64_t(stride) for stride in (token_stride, head_stride, batch_stride)],
-            [driver.cuuint32_t(size) for size in (64, tensor.box_tokens, 1, 1)],
-            [driver.cuuint32_t(1)] * 4,
-            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # zeros
-        )
-    )
+    sizes = (c_uint64 * 4)(columns, tokens, heads, batch)
+    strides = (c_uint64 * 3)(token_stride, head_stride, batch_stride)
+    return sizes, strides, (c_uint32 * 4)(64, tensor.box_tokens, 1, 1), *_STEPS_AND_MODES
+
+
+@lru_cache(maxsize=1)
+def _encode_tiled() -> Any:
+    result = driver.cuGetProcAddress(b"cuTensorMapEncodeTiled", _SINCE_VERSION, 0)
+    checked(result)
+    arguments = c_void_p, c_int, c_uint32, *[c_void_p] * 5, *[c_int] * 4
+    return ctypes.PYFUNCTYPE(c_int, *arguments)(int(result[1]))

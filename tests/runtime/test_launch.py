@@ -88,3 +88,18 @@ def test_a_missing_compiler_names_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "numba_fa.runtime._compile", None)
     with pytest.raises(RuntimeError, match=r'pip install "\.\[cu12\]"'):
         get_cubin(print, Probe(), (8, 0))
+
+
+@pytest.mark.compiler
+def test_tensor_maps_are_encoded_at_multiples_of_64_bytes(monkeypatch):
+    from numba_fa.language.tensor_maps import TensorMap
+    from numba_fa.runtime import _tensor_maps
+
+    def encode(target, dtype, rank, address, *geometry):
+        assert target % 64 == 0
+        ctypes.memset(target, address, 128)
+
+    monkeypatch.setattr(_tensor_maps, "_encode_tiled", lambda: encode)
+    encode_all = _tensor_maps.encoder([TensorMap(0, (1, 8, 1, 64), (16, 128, 16), 8)] * 2)
+    for address in range(16, 128, 16):
+        assert encode_all(address, 240) == bytes([address] * 128 + [240] * 128)
