@@ -1,0 +1,221 @@
+"""A replacement for `torch.nn.functional.scaled_dot_product_attention`."""
+
+import sys
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from .. import attention
+
+__all__ = ["scaled_dot_product_attention"]
+
+
+def scaled_dot_product_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    """PyTorch's function of this name, on numba_fa's kernels.
+
+    Args:
+        query: (..., heads, seq_q, head_dim). The axes before the last two are optional, and
+            broadcast between `query`, `key` and `value`.
+        key: (..., heads_kv, seq_k, head_dim).
+        value: (..., heads_kv, seq_k, head_dim_v).
+        attn_mask: Booleans, True where a query sees a key; or floats to add to the scores; or a
+            `torch.nn.attention.bias.CausalBias`. A tensor broadcasts to (..., heads, seq_q, seq_k).
+        dropout_p: The probability of setting a weight to 0, also outside training.
+        is_causal: Query i sees the keys up to i.
+        scale: The default is 1 / sqrt(head_dim).
+        enable_gqa: Let the heads of `key` and `value` be any divisor of those of `query`.
+
+    Returns:
+        (..., heads, seq_q, head_dim_v), with zeros for a query that sees no key.
+
+    Raises:
+        TypeError, ValueError: For bad arguments, and for nested tensors.
+    """
+    _check_dense("query", query)
+    _check_dense("key", key)
+    _check_dense("value", value)
+    if type(is_causal) is not bool or type(enable_gqa) is not bool:
+        raise TypeError(
+            f"is_causal is {is_causal!r} and enable_gqa is {enable_gqa!r}; use True or False"
+        )
+    causal = "top_left" if is_causal else False
+    if attn_mask is not None and _is_causal_bias(attn_mask):
+        attn_mask, causal = None, _alignment(attn_mask, query, key, is_causal)
+    if attn_mask is not None:
+        _check_dense("attn_mask", attn_mask)
+    if autocasts := torch.is_autocast_enabled("cuda" if query.is_cuda else "cpu"):
+        query, key, value = _autocast(query), _autocast(key), _autocast(value)
+
+    options = {"scale": scale, "causal": causal, "dropout": dropout_p}
+    q, k, v = query.shape, key.shape, value.shape
+    is_usual = (
+        len(q) == len(k) == len(v) == 4
+        and q[0] == k[0] == v[0]
+        and k[1] == v[1]
+        and (enable_gqa or q[1] == k[1])
+    )
+    if not is_usual:
+        query, key, value = _broadcast(query, key, value, enable_gqa)
+    if attn_mask is not None:
+        _check_mask_shape(attn_mask, (*query.shape[:-1], key.shape[-2]))
+        attn_mask = _autocast(_unexpanded(attn_mask)) if autocasts else _unexpanded(attn_mask)
+        if attn_mask.dtype not in (torch.bool, torch.float32, query.dtype):
+            raise TypeError(
+                f"attn_mask is {attn_mask.dtype}; use bool, float32 or query's {query.dtype}"
+            )
+    return (_attend if is_usual else _attend_any_rank)(query, key, value, attn_mask, options)
+
+
+def _attend(q: Any, k: Any, v: Any, mask: Any, options: dict[str, Any]) -> Any:
+    """For four axes."""
+    if mask is not None:
+        options = {**options, "mask" if mask.dtype == torch.bool else "bias": mask}
+    strides = q.stride()
+    if strides[1] >= strides[2] or q.shape[2] == 1:
+        return attention(q, k, v, layout="bhsd", **options)
+    # The result lies in memory as q does, so a model that joins its heads again copies nothing.
+    out = attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options)
+    return out.transpose(1, 2)
+
+
+def _attend_any_rank(q: Any, k: Any, v: Any, mask: Any, options: dict[str, Any]) -> Any:
+    """The axes before the heads are the same in q, k and v, and become one batch axis."""
+    if q.ndim == 2:
+        return _attend_any_rank(q[None], k[None], v[None], mask, options)[0]
+    batch = q.shape[:-3]
+    if mask is not None:
+        mask = mask[(None,) * (q.ndim - mask.ndim)]
+        if 0 in batch:
+            mask = mask.expand(*batch, -1, -1, -1)
+        elif not _folds_in_place(mask, batch):
+            return _attend_in_slices(q, k, v, mask, options)
+        mask = _folded(mask)
+    out = _attend(_folded(q), _folded(k), _folded(v), mask, options)
+    return out.reshape(*batch, *out.shape[1:])
+
+
+def _attend_in_slices(q: Any, k: Any, v: Any, mask: Any, options: dict[str, Any]) -> Any:
+    """A call for each index of the shortest batch axis, where one call would copy the mask."""
+    axis = -1
+    for i, size in enumerate(q.shape[:-3]):
+        if size > 1 and (axis < 0 or size < q.shape[axis]):
+            axis = i
+    qs, ks, vs, masks = (x.unbind(axis) for x in (q, k, v, mask))
+    slices = zip(qs, ks, vs, masks * (len(qs) // len(masks)), strict=True)
+    return torch.stack([_attend_any_rank(*tensors, options) for tensors in slices], axis)
+
+
+def _folded(x: Any) -> Any:
+    return x[None] if x.ndim == 3 else x.flatten(0, -4)
+
+
+def _folds_in_place(mask: Any, batch: tuple[int, ...]) -> bool:
+    if all(size == 1 for size in mask.shape[:-3]):
+        return True
+    axes = [(mask.shape[i], mask.stride(i)) for i, size in enumerate(batch) if size != 1]
+    return mask.shape[:-3] == batch and all(
+        outer == size * inner for (_, outer), (size, inner) in pairwise(axes)
+    )
+
+
+def _broadcast(query: Any, key: Any, value: Any, enable_gqa: bool) -> tuple[Any, Any, Any]:
+    """To one rank and one batch, with as many heads in `key` as in `value`."""
+    rank = max(query.ndim, key.ndim, value.ndim)
+    if min(query.ndim, key.ndim, value.ndim) < 2 + enable_gqa:
+        axes = "heads, seq, head_dim) for enable_gqa" if enable_gqa else "seq, head_dim)"
+        raise ValueError(f"{_shapes(query, key, value)}; pass each as (..., {axes}")
+    if rank == 2:
+        return query, key, value
+
+    q, k, v = (x[(None,) * (rank - x.ndim)] for x in (query, key, value))
+    leading = []
+    for axis in range(rank - 2 - enable_gqa):
+        sizes = [x.shape[axis] for x in (q, k, v) if x.shape[axis] != 1] or [1]
+        if any(size != sizes[0] for size in sizes):
+            advice = "; for grouped heads pass enable_gqa=True" if axis == rank - 3 else ""
+            raise ValueError(
+                f"{_shapes(query, key, value)}; the sizes on axis {axis - rank} must be equal, "
+                f"or 1{advice}"
+            )
+        leading.append(sizes[0])
+
+    heads = q.shape[-3] if enable_gqa else leading.pop()
+    k_heads, v_heads = k.shape[-3], v.shape[-3]
+    if enable_gqa and any(heads % n if n else heads for n in (k_heads, v_heads)):
+        raise ValueError(
+            f"{_shapes(query, key, value)}; query's heads must be a multiple of the others'"
+        )
+    if k_heads != v_heads:
+        k, v = _with_heads(k, heads), _with_heads(v, heads)
+    return (
+        q.expand(*leading, heads, -1, -1),
+        k.expand(*leading, -1, -1, -1),
+        v.expand(*leading, -1, -1, -1),
+    )
+
+
+def _with_heads(x: Any, heads: int) -> Any:
+    """A view, unless each of several heads is repeated."""
+    repeats = heads // max(x.shape[-3], 1)
+    return x.unsqueeze(-3).expand(*x.shape[:-2], repeats, -1, -1).flatten(-4, -3)
+
+
+def _shapes(query: Any, key: Any, value: Any) -> str:
+    q, k, v = tuple(query.shape), tuple(key.shape), tuple(value.shape)
+    return f"query is {q}, key is {k} and value is {v}"
+
+
+def _unexpanded(mask: Any) -> Any:
+    """With size 1 on the axes that only repeat, so that a cast or a reshape leaves them so."""
+    if 0 not in mask.stride() or mask.requires_grad:  # each repeat has a gradient of its own
+        return mask
+    return mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
+
+
+def _autocast(x: Any) -> Any:
+    if not x.is_floating_point() or x.dtype == torch.float64:
+        return x
+    return x.to(torch.get_autocast_dtype(x.device.type))
+
+
+def _check_dense(name: str, x: Any) -> None:
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"{name} is a {type(x).__name__}; pass a tensor")
+    if x.is_nested:
+        raise TypeError(
+            f"{name} is a nested tensor; pass a dense one, or give the values and offsets to "
+            "numba_fa.attention_varlen"
+        )
+
+
+def _check_mask_shape(mask: Any, scores: tuple[int, ...]) -> None:
+    pairs = zip(mask.shape[::-1], scores[::-1], strict=False)
+    if mask.ndim > len(scores) or any(size != 1 and size != full for size, full in pairs):
+        raise ValueError(
+            f"attn_mask is {tuple(mask.shape)}; use a shape that broadcasts to the scores' {scores}"
+        )
+
+
+def _is_causal_bias(mask: Any) -> bool:
+    module = sys.modules.get("torch.nn.attention.bias")  # importing it takes seconds
+    return module is not None and isinstance(mask, module.CausalBias)
+
+
+def _alignment(bias: Any, query: Any, key: Any, is_causal: bool) -> str:
+    if is_causal:
+        raise ValueError("attn_mask is a CausalBias and is_causal is True; pass one of them")
+    made_for, lengths = (bias.seq_len_q, bias.seq_len_kv), (query.shape[-2], key.shape[-2])
+    if made_for != lengths:
+        raise ValueError(f"attn_mask is a CausalBias for lengths {made_for}; use {lengths}")
+    return "top_left" if bias.variant == type(bias.variant).UPPER_LEFT else "bottom_right"
