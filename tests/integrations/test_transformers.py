@@ -1,0 +1,389 @@
+"""Tiny random models on "numba_fa", against the same on eager attention."""
+
+import copy
+
+import pytest
+
+from .torch_support import choose_backend, small_tiles, torch  # noqa: F401
+
+transformers = pytest.importorskip("transformers", "5.17", reason="needs transformers")
+
+from numba_fa.integrations import transformers as integration  # noqa: E402
+
+pytestmark = pytest.mark.usefixtures("small_tiles")
+
+simulated = pytest.mark.parametrize("backend", ["simulator"])
+
+PADDING = {
+    "none": [[1, 1, 1, 1, 1, 1], [1, 1, 1, 1, 1, 1]],
+    "left": [[1, 1, 1, 1, 1, 1], [0, 0, 1, 1, 1, 1]],
+    "right": [[1, 1, 1, 1, 0, 0], [1, 1, 1, 1, 1, 1]],
+    "holes": [[1, 0, 0, 1, 1, 1], [0, 1, 1, 0, 1, 1]],
+}
+DECODER = {
+    "vocab_size": 32,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 8,
+    "initializer_range": 0.3,  # large enough for the weights to be far from uniform
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+SLIDING = {"sliding_window": 3, "layer_types": ["sliding_attention"]}
+
+
+@pytest.fixture(autouse=True)
+def calls(torch, backend, monkeypatch):
+    torch.manual_seed(0)
+    integration.register()
+    return choose_backend(monkeypatch, integration, backend)
+
+
+@pytest.fixture
+def device(backend):
+    return "cuda" if backend == "cuda" else "cpu"
+
+
+def pair(device, kind, auto="AutoModelForCausalLM", **sizes):
+    """A model on numba_fa, and one with the same weights on eager attention."""
+    config = transformers.AutoConfig.for_model(kind, **sizes)
+    ours, eager = (
+        getattr(transformers, auto).from_config(copy.deepcopy(config), attn_implementation=name)
+        for name in ("numba_fa", "eager")
+    )
+    ours.load_state_dict(eager.state_dict())
+    return ours.to(device).eval(), eager.to(device).eval()
+
+
+def decoders(device, kind="llama", **changes):
+    return pair(device, kind, **DECODER | changes)
+
+
+def batch(device, padding=None):
+    inputs = {"input_ids": torch.randint(1, 32, (2, 6))}
+    if padding:
+        inputs["attention_mask"] = torch.tensor(PADDING[padding])
+    return {name: x.to(device) for name, x in inputs.items()}
+
+
+def assert_close(found, expected):
+    """To float32's rounding through a model. A wrong key moves these logits by about 0.1."""
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def assert_same_logits(models, real=None, **inputs):
+    """Padding's own logits mean nothing, and differ where it sees no key."""
+    real = inputs.get("attention_mask") if real is None else real
+    with torch.no_grad():
+        assert_close(*(x(**inputs)[0][... if real is None else real.bool()] for x in models))
+
+
+def generate(model, inputs, **options):
+    options = {"max_new_tokens": 3, "do_sample": False, "disable_compile": True} | options
+    return model.generate(**inputs, output_logits=True, return_dict_in_generate=True, **options)
+
+
+def assert_same_generation(models, inputs, **options):
+    assert_close(*(generate(model, inputs, **options).logits for model in models))
+
+
+def gradients(model, inputs):
+    model.zero_grad()
+    real = inputs["attention_mask"].bool()
+    labels = inputs["input_ids"].where(real & real.roll(1, 1), -100)  # padding predicts nothing
+    model.train()(**inputs, labels=labels, use_cache=False).loss.backward()
+    return {name: x.grad for name, x in model.named_parameters()}
+
+
+def masks_in(calls):
+    """The shapes of the arrays that hid keys."""
+    names = "key_range", "mask", "bias"
+    return {name: x[name].shape for _, x in calls for name in names if name in x}
+
+
+@pytest.mark.parametrize(
+    ("padding", "masks"),
+    [
+        (None, {}),
+        ("none", {}),
+        ("left", {"key_range": (2, 2)}),
+        ("right", {"key_range": (2, 2)}),
+        ("holes", {"mask": (2, 1, 1, 6)}),
+    ],
+)
+def test_padding_builds_no_square_mask(device, calls, padding, masks):
+    assert_same_logits(decoders(device), **batch(device, padding))
+    assert calls
+    assert masks_in(calls) == masks
+
+
+def test_packed_position_ids(device):
+    positions = torch.tensor([[0, 1, 2, 3, 0, 1], [0, 0, 1, 2, 3, 4]], device=device)
+    assert_same_logits(decoders(device), **batch(device), position_ids=positions, use_cache=False)
+
+
+@simulated
+@pytest.mark.parametrize("case", ["no cache", "cache", "4-D mask"])
+def test_flattened_batch(device, calls, case):
+    ours, eager = decoders(device, "mistral", sliding_window=3)
+    tokens, starts = torch.randint(32, (1, 7)), torch.tensor([0, 2, 7], dtype=torch.int32)
+    inputs = {"input_ids": tokens, "position_ids": torch.tensor([[0, 1, 0, 1, 2, 3, 4]])}
+    extra = {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts, "use_cache": case == "cache"}
+    if case == "4-D mask":
+        extra["attention_mask"] = torch.ones(1, 1, 7, 7).tril().triu(-2).bool()
+    with torch.no_grad():
+        assert_close(ours(**inputs, **extra).logits, eager(**inputs, use_cache=False).logits)
+    assert masks_in(calls) == ({"mask": (1, 1, 7, 7)} if case == "4-D mask" else {})
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("padding", ["none", "left"])
+def test_generate(device, calls, padding, cache):
+    assert_same_generation(decoders(device), batch(device, padding), cache_implementation=cache)
+    assert len(calls) == 3
+    assert set(masks_in(calls)) <= {"key_range"}
+
+
+@simulated
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize(("window", "padding"), [(3, "holes"), (7, "left")])
+def test_generate_with_a_sliding_window(device, window, padding, cache):
+    models = decoders(device, "mistral", sliding_window=window)
+    assert_same_generation(models, batch(device, padding), cache_implementation=cache)
+
+
+@simulated
+def test_generate_compiles_one_graph_for_all_steps(device):
+    graphs = []
+
+    def compiler(graph, inputs, **options):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    config = transformers.CompileConfig(fullgraph=True, backend=compiler, mode=None)
+    config._compile_all_devices = True
+    (ours, eager), inputs = decoders(device), batch(device, "left")
+    options = {"cache_implementation": "static", "compile_config": config, "disable_compile": False}
+    assert_close(generate(ours, inputs, **options).logits, generate(eager, inputs).logits)
+    assert len(graphs) == 1
+
+
+@simulated
+def test_a_padded_forward_compiles(device):
+    torch.compiler.reset()
+    ours, eager = decoders(device)
+    compiled = torch.compile(ours, fullgraph=True, backend="eager")
+    assert_same_logits((compiled, eager), **batch(device, "holes"), use_cache=False)
+
+
+@pytest.mark.parametrize("padding", [None, "left"])
+def test_a_static_cache_hides_its_empty_slots(device, padding):
+    """A prompt, then two more tokens at once, then one."""
+    (ours, eager), inputs = decoders(device), batch(device, padding)
+    cache, found = transformers.StaticCache(ours.config, max_cache_len=9), []
+    if padding:  # it may cover the empty slots too
+        padding = torch.nn.functional.pad(inputs["attention_mask"], (0, 3), value=1)
+    with torch.no_grad():
+        for tokens in inputs["input_ids"].split([3, 2, 1], 1):
+            found.append(ours(tokens, attention_mask=padding, past_key_values=cache).logits)
+        assert_close(torch.cat(found, 1)[:, 2:], eager(**inputs).logits[:, 2:])
+
+
+@simulated
+@pytest.mark.parametrize(("padding", "reads"), [(None, 0), ("left", 1)])
+def test_only_padding_is_read_on_the_host_and_only_once(device, padding, reads):
+    model, inputs, seen = decoders(device, num_hidden_layers=2)[0], batch(device, padding), []
+
+    class Listener(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function.__name__ in ("cpu", "item", "tolist", "__bool__", "__int__", "nonzero"):
+                seen.append(function)
+            return function(*args, **kwargs or {})
+
+    with torch.no_grad(), Listener():
+        model(**inputs)
+    assert len(seen) == reads
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "option"),
+    [
+        ("gemma2", {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 4}, "softcap"),
+        ("gpt_oss", {"num_local_experts": 1, "num_experts_per_tok": 1}, "sinks"),
+    ],
+)
+def test_windows_with_soft_caps_and_sinks(device, calls, kind, changes, option):
+    models = decoders(device, kind, **SLIDING, **changes, experts_implementation="eager")
+    assert_same_logits(models, **batch(device, "left"))
+    ((_, options),) = calls
+    assert {option, "window", "key_range"} <= set(options)
+
+
+def t5(device):
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    sizes |= {"vocab_size": 32, "dropout_rate": 0.0, "decoder_start_token_id": 0}
+    return pair(device, "t5", "AutoModelForSeq2SeqLM", **sizes, eos_token_id=None)
+
+
+def test_t5(device):
+    inputs = batch(device, "right") | {"decoder_input_ids": batch(device)["input_ids"][:, :4]}
+    assert_same_logits(t5(device), torch.ones(2, 4, device=device), **inputs)
+
+
+@simulated
+def test_t5_generates_and_trains_its_position_bias(device):
+    models, inputs = t5(device), batch(device, "right")
+    assert_same_generation(models, inputs, max_new_tokens=2, cache_implementation="static")
+    assert_close(*(gradients(model, inputs) for model in models))
+
+
+def test_whisper(device):
+    sizes = {"vocab_size": 32, "d_model": 8, "num_mel_bins": 4, "max_source_positions": 5}
+    sizes |= {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "decoder_start")}
+    for half in "encoder", "decoder":
+        sizes |= {f"{half}_layers": 1, f"{half}_attention_heads": 1, f"{half}_ffn_dim": 8}
+    models = pair(device, "whisper", "AutoModelForSpeechSeq2Seq", **sizes, init_std=0.3)
+    sound, tokens = torch.randn(2, 4, 10, device=device), batch(device)["input_ids"]
+    assert_same_logits(models, input_features=sound, decoder_input_ids=tokens)
+
+
+@simulated
+@pytest.mark.parametrize("padding", [None, "right"])
+@pytest.mark.parametrize(("kind", "changes"), [("llama", {}), ("mistral", {"sliding_window": 2})])
+def test_a_decoder_can_look_both_ways(device, calls, kind, changes, padding):
+    assert_same_logits(decoders(device, kind, **changes), **batch(device, padding), is_causal=False)
+    assert "mask" not in masks_in(calls)
+
+
+@simulated
+def test_chunked_attention(device):
+    sizes = {"attention_chunk_size": 3, "intermediate_size_mlp": 16, "moe_layers": []}
+    assert_same_logits(decoders(device, "llama4_text", **sizes), **batch(device, "left"))
+
+
+@simulated
+@pytest.mark.parametrize("made_by", ["the user", "an overlay"])
+def test_other_masks(device, made_by):
+    models, inputs = decoders(device), batch(device)
+
+    def mask_for(model):
+        if made_by == "the user":
+            return torch.linspace(-3, 3, 72).reshape(2, 1, 6, 6)
+        return transformers.masking_utils.create_causal_mask(
+            model.config, torch.ones(2, 6, 1), None, None, or_mask_function=lambda b, h, i, j: j < 3
+        )
+
+    with torch.no_grad():
+        assert_close(*(x(**inputs, attention_mask=mask_for(x)).logits for x in models))
+
+
+@simulated
+@pytest.mark.parametrize("kind", ["doge", "bloom"])
+def test_a_model_that_computes_with_the_mask_gets_eagers(device, kind):
+    sizes = {"vocab_size": 32, "hidden_size": 16, "n_layer": 1, "n_head": 2}
+    models = pair(device, kind, **sizes) if kind == "bloom" else decoders(device, kind)
+    assert_same_logits(models, **batch(device, "left"))
+
+
+@simulated
+def test_a_mask_that_is_written_to_counts_as_written(device):
+    models, inputs = decoders(device), batch(device)
+    logits = []
+    for model in models:
+        embeddings = torch.ones(2, 6, 1)
+        mask = transformers.masking_utils.create_causal_mask(model.config, embeddings, None, None)
+        assert mask.to("cpu") is mask
+        assert mask.to("meta").device == torch.device("meta")
+        mask[:, :, 0] = 0
+        logits.append(model(**inputs, attention_mask=mask).logits)
+    assert_close(*logits)
+
+
+@simulated
+@pytest.mark.parametrize("queries", [1, 3])
+def test_with_no_mask_the_module_and_the_keywords_decide(queries):
+    module = torch.nn.Module()
+    module.is_causal = True
+    attend = transformers.AttentionInterface()["numba_fa"]
+    q, (k, v) = torch.randn(1, 2, queries, 8), torch.randn(2, 1, 2, 5, 8)
+    everything, diagonal = torch.ones(queries, 5).bool(), 5 - queries
+    for options, visible in [
+        ({}, everything.tril(diagonal)),
+        ({"is_causal": False}, everything),
+        ({"sliding_window": 2}, everything.tril(diagonal).triu(diagonal - 1)),
+    ]:
+        out, _ = attend(module, q, k, v, None, **options)
+        expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, visible)
+        assert_close(out, expected.transpose(1, 2))
+        assert out.is_contiguous()
+
+
+def test_gradients(device):
+    inputs = batch(device, "left")
+    assert_close(*(gradients(model, inputs) for model in decoders(device)))
+
+
+@simulated
+def test_checkpointing_repeats_the_dropout(device, calls):
+    (model, _), inputs = decoders(device, attention_dropout=0.5), batch(device, "left")
+    torch.manual_seed(1)
+    expected = gradients(model, inputs)
+    model.gradient_checkpointing_enable()
+    torch.manual_seed(1)
+    assert_close(gradients(model, inputs), expected)
+    assert [options["dropout"] for _, options in calls] == [0.5] * 3
+
+
+@simulated
+def test_autocast_gives_the_inputs_one_dtype(device, calls):
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        decoders(device)[0](**batch(device))
+    assert [x.dtype for x in calls[0][0]] == [torch.bfloat16] * 3
+
+
+@simulated
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"output_attentions": True}, "output_attentions was given"),
+        ({"head_mask": torch.ones(1, 2)}, "head_mask was given"),
+        ({"indices": torch.ones(2, 6, 1)}, "indices was given"),
+        ({"cu_seq_lens_q": torch.tensor([0, 6])}, "cu_seq_lens_k is None"),
+        (dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], torch.tensor([0, 6])), "batch of 2"),
+    ],
+)
+def test_refusals(device, keywords, message):
+    with pytest.raises(ValueError, match=message):
+        decoders(device)[0](**batch(device), **keywords)
+
+
+@pytest.mark.parametrize("backend", [pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("tokens", [200])
+def test_bfloat16_llama_is_as_accurate_as_eager(device, tokens):
+    sizes = {"hidden_size": 256, "head_dim": 128, "num_attention_heads": 4, "num_hidden_layers": 2}
+    ours, eager = (x.bfloat16() for x in decoders(device, **sizes, initializer_range=0.08))
+    exact = copy.deepcopy(eager).float()
+    real = torch.arange(tokens, device=device) >= torch.tensor([[0], [tokens // 3]], device=device)
+    inputs = {"input_ids": torch.randint(1, 32, real.shape, device=device)}
+    inputs["attention_mask"] = real.long()
+
+    def assert_accurate(results, factor):
+        found, plain, expected = (x.float() for x in results)
+        assert (found - expected).norm() <= factor * (plain - expected).norm()
+
+    with torch.no_grad():
+        assert_accurate([x(**inputs).logits[real] for x in (ours, eager, exact)], 2)
+        generated = generate(ours, inputs)
+        # The others read the same tokens, since rounding could make them choose different ones.
+        longer = torch.nn.functional.pad(real.long(), (0, 2), value=1)
+        text = {"input_ids": generated.sequences[:, :-1], "attention_mask": longer}
+        text["position_ids"] = (longer.cumsum(1) - 1).clamp(min=0)
+        steps = [x(**text).logits[:, -3:] for x in (eager, exact)]
+        assert_accurate([torch.stack(generated.logits, 1), *steps], 2)
+    for results in zip(*(gradients(x, inputs).values() for x in (ours, eager, exact)), strict=True):
+        assert_accurate(results, 3)
