@@ -20,6 +20,7 @@ _SUITES = {
     "decode": ("decode", ("dtype",)),
     "variants": ("variants", ("dtype",)),
     "varlen": ("varlen", ("dtype",)),
+    "llama": ("llama", ()),
     "host": ("host", ("kernels",)),
 }
 
@@ -70,7 +71,8 @@ def _parse_options() -> argparse.Namespace:
         default="grid",
         help="the standard grid (default), shapes of real models, peaked scores, the grid's "
         "backward pass, the memory of training, decoding from a KV cache, masks and score "
-        "modifications, packed sequences of mixed lengths, or the costs besides the kernel",
+        "modifications, packed sequences of mixed lengths, a Llama model in transformers, or the "
+        "costs besides the kernel",
     )
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], help="default: bfloat16")
     parser.add_argument(
