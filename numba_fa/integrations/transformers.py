@@ -200,7 +200,7 @@ for _name in (
 
 def _implied_mask(causal: bool, window: int | None, shape: tuple[int, int, int, int]) -> _Mask:
     band = _Band(causal, None if window is None else window - 1)
-    return _Mask(shape, {}, band, band.keywords())
+    return _Mask(shape, {}, band, band.keywords())  # no model sees it, so it needs no recipe
 
 
 def _make_mask(
