@@ -1,4 +1,4 @@
-"""A few layers of Llama 3 8B's shape in transformers, on "numba_fa" beside "sdpa"."""
+"""A model of Llama 3 8B's shape in transformers, on "numba_fa" beside "sdpa"."""
 
 import copy
 from argparse import Namespace
@@ -19,7 +19,7 @@ except ImportError:
     raise SystemExit('The llama suite needs transformers: pip install ".[bench]"') from None
 
 _SHAPE = {
-    "num_hidden_layers": 4,
+    "num_hidden_layers": 16,  # half, so that a training step fits in 80 GB
     "hidden_size": 4096,
     "num_attention_heads": 32,
     "num_key_value_heads": 8,

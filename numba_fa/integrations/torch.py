@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .. import attention
+from ._autocast import autocast
 
 __all__ = ["scaled_dot_product_attention"]
 
@@ -55,7 +56,7 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         _check_dense("attn_mask", attn_mask)
     if autocasts := torch.is_autocast_enabled("cuda" if query.is_cuda else "cpu"):
-        query, key, value = _autocast(query), _autocast(key), _autocast(value)
+        query, key, value = autocast(query), autocast(key), autocast(value)
 
     options = {"scale": scale, "causal": causal, "dropout": dropout_p}
     q, k, v = query.shape, key.shape, value.shape
@@ -69,7 +70,7 @@ def scaled_dot_product_attention(
         query, key, value = _broadcast(query, key, value, enable_gqa)
     if attn_mask is not None:
         _check_mask_shape(attn_mask, (*query.shape[:-1], key.shape[-2]))
-        attn_mask = _autocast(_unexpanded(attn_mask)) if autocasts else _unexpanded(attn_mask)
+        attn_mask = autocast(_unexpanded(attn_mask)) if autocasts else _unexpanded(attn_mask)
         if attn_mask.dtype not in (torch.bool, torch.float32, query.dtype):
             raise TypeError(
                 f"attn_mask is {attn_mask.dtype}; use bool, float32 or query's {query.dtype}"
@@ -181,12 +182,6 @@ def _unexpanded(mask: Any) -> Any:
     if 0 not in mask.stride() or mask.requires_grad:  # each repeat has a gradient of its own
         return mask
     return mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
-
-
-def _autocast(x: Any) -> Any:
-    if not x.is_floating_point() or x.dtype == torch.float64:
-        return x
-    return x.to(torch.get_autocast_dtype(x.device.type))
 
 
 def _check_dense(name: str, x: Any) -> None:

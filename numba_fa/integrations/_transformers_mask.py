@@ -1,0 +1,110 @@
+"""The mask that a transformers model hands from its mask function to its layers."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_map_only
+from transformers import masking_utils
+
+
+class Band(NamedTuple):
+    """Which keys a query sees, around the one at its own position."""
+
+    causal: bool
+    reach: int | None = None  # how many on each side
+
+    def keywords(self) -> dict[str, Any]:
+        if self.reach is None:
+            return {"causal": self.causal}
+        return {"causal": self.causal, "window": (self.reach, self.reach)}
+
+
+class Mask:
+    """A mask as keywords of `attention`.
+
+    Some models compute with their mask, or attend by themselves. To them it is eager attention's
+    additive mask, which is built when they first touch it. They may write to that, so it then
+    takes the keywords' place. This is no subclass of `Tensor`, which `torch.compile` traces badly.
+    """
+
+    ndim = 4
+
+    def __init__(
+        self,
+        shape: tuple[int, int, int, int],
+        recipe: dict[str, Any],
+        band: Band | None,
+        keywords: dict[str, Any] | None,
+    ) -> None:
+        self.shape = shape
+        self.recipe = recipe  # the arguments of transformers' own mask functions
+        self.band = band  # if it is all that the mask does within a sequence
+        self.additive: Any = None
+        self._keywords = keywords
+
+    def keywords(self) -> dict[str, Any]:
+        """With "filled" among them, only so many of the keys are to be passed."""
+        if self._keywords is None:
+            self._keywords = {"mask": booleans(self.recipe)}
+        return self._keywords
+
+    def tensor(self) -> Any:
+        if self.additive is None:
+            self.additive = masking_utils.eager_mask(**self.recipe)
+        return self.additive
+
+    @property
+    def dtype(self) -> Any:
+        return self.recipe["dtype"]
+
+    @property
+    def device(self) -> Any:
+        return torch.device(self.recipe["device"])
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def to(self, *arguments: Any, **keywords: Any) -> Any:
+        """A model that is spread over devices calls this before each layer."""
+        here = torch.empty(0, dtype=self.dtype, device=self.device)
+        there = here.to(*arguments, **keywords)
+        if there is here:
+            return self
+        if there.dtype != here.dtype or self.additive is not None:
+            return self.tensor().to(*arguments, **keywords)
+        recipe, moved = tree_map_only(
+            torch.Tensor, lambda x: x.to(there.device), (self.recipe, self.keywords())
+        )
+        return Mask(self.shape, recipe | {"device": there.device}, self.band, moved)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(torch.Tensor, name):
+            raise AttributeError(name)
+        return getattr(self.tensor(), name)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(cls, cls.tensor, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def _on_tensor(name: str) -> Callable[..., Any]:
+    return lambda mask, *others: getattr(mask.tensor(), name)(*others)
+
+
+# Python looks for operators on the class, and not through `__getattr__`.
+for _name in (
+    *("getitem", "setitem", "eq", "ne", "lt", "le", "gt", "ge", "neg"),
+    *("add", "radd", "sub", "rsub", "mul", "rmul", "truediv"),
+):
+    setattr(Mask, f"__{_name}__", _on_tensor(f"__{_name}__"))
+
+
+def implied_mask(causal: bool, window: int | None, shape: tuple[int, int, int, int]) -> Mask:
+    band = Band(causal, None if window is None else window - 1)
+    return Mask(shape, {}, band, band.keywords())  # no model sees it, so it needs no recipe
+
+
+def booleans(recipe: dict[str, Any]) -> Any:
+    return masking_utils.sdpa_mask(**recipe, allow_is_causal_skip=False)
