@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..arrays._library import NeedsGradientError
+from ..arrays._library import NeedsGradientError, TracedError
 from ..config import KernelConfig
 from ._autograd import is_compiled, is_recorded, untraced
 from ._block_summary import BlockSummary
@@ -62,11 +62,11 @@ def attention(
         mask_mod: Likewise, (batch, head, q_index, k_index) -> whether the query sees the key.
         block_summary: A mask or mask_mod that `numba_fa.block_summary` has already gone through.
         dropout: The probability of setting a weight to 0. The others grow to make up for it.
-        seed: Decides which: 0 to 2**64 - 1, or an array on q's device that holds 64 bits. By
-            default a new one, which for PyTorch tensors comes from PyTorch's generator.
-        score_mod_derivative: For PyTorch's autograd: the derivative of score_mod by its score, as a
-            function of the same arguments.
-        deterministic: For PyTorch's autograd: make the gradients the same bits on every run.
+        seed: Decides which: 0 to 2**64 - 1, an array on q's device that holds 64 bits, or a JAX
+            key. By default a new one, which for PyTorch tensors comes from PyTorch's generator.
+        score_mod_derivative: For autograd and jax.grad: the derivative of score_mod by its score,
+            as a function of the same arguments.
+        deterministic: For autograd and jax.grad: make the gradients the same bits on every run.
         layout: "bhsd" if heads come before tokens, in the inputs and in the result.
         return_lse: Also return the log of each softmax's denominator: float32,
             (batch, heads, seq_q).
@@ -98,8 +98,8 @@ def attention(
     if is_plain and not is_compiled():
         try:
             return attend(arrays, shared, stream, backend)
-        except NeedsGradientError:  # found while reading the arrays, which is quicker than asking
-            pass
+        except (NeedsGradientError, TracedError):
+            pass  # found while reading the arrays, which is quicker than asking
     options = Options(*shared, dropout, score_mod_derivative)
     optional = key_range, mask, bias, alibi_slopes, sinks, out
     return _attend(
@@ -164,7 +164,12 @@ def _attend(call: Call) -> Any:
         from ._autograd._attention import attend_recorded
 
         return attend_recorded(call)
-    return attend(*call.gathered(), call.stream, call.backend)
+    arrays, options = call.gathered()
+    try:
+        return attend(arrays, options, call.stream, call.backend)
+    except TracedError:
+        from ._jax import attend_traced
+    return attend_traced(arrays, options, call.deterministic, call.stream, call.backend)
 
 
 @untraced
@@ -222,4 +227,8 @@ def attention_with_kvcache(
     shared = scale, causal, layout, return_lse, config, window, softcap, score_mod, mask_mod
     options = Options(*shared, num_splits=num_splits)
     options = gather(arrays, options, key_range, mask, bias, alibi_slopes, sinks, out)
-    return attend(arrays, options, stream, backend)
+    try:
+        return attend(arrays, options, stream, backend)
+    except TracedError:
+        from ._jax import attend_traced
+    return attend_traced(arrays, options, False, stream, backend)

@@ -1,11 +1,12 @@
 """`numba_fa.attention_backward`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, Unpack
 
-from ..arrays._layout import HOST, Layout
-from ..arrays._library import Job
+from ..arrays._layout import HOST, Description, Layout
+from ..arrays._library import Job, TracedError
 from ..arrays._operands import Operands
 from ..config import KernelConfig
 from ._autograd import untraced
@@ -91,7 +92,11 @@ def attention_backward(
         check_flag("return_dsinks", return_dsinks),
     )
     options = gather_features(arrays, options, features)
-    return differentiate(arrays, options, wishes, stream, backend)
+    try:
+        return differentiate(arrays, options, wishes, stream, backend)
+    except TracedError:
+        from ._jax import differentiate_traced
+    return differentiate_traced(arrays, options, wishes, stream, backend)
 
 
 def differentiate(
@@ -128,10 +133,11 @@ def _check_packing(packing: dict[str, Any], features: Features) -> None:
             raise ValueError(f"{name} was given, but attention_varlen has none; leave it out")
 
 
-@lru_cache(maxsize=1024, typed=True)
-def _plan(where: tuple[str, int], names: tuple[str, ...], wishes: Wishes, *rest: Any) -> Job:
-    """`rest` is the options, and then a description for each name."""
-    request = check_request(names, rest[-len(names) :], Options(*rest[: -len(names)]))
+def check_backward(
+    names: Sequence[str], descriptions: Sequence[Description], options: Options, wishes: Wishes
+) -> tuple[Request, dict[str, Layout]]:
+    """With the request's layouts, followed by those of the gradients."""
+    request = check_request(names, descriptions, options)
     check_differentiable(request.options)
     _check_gradient_shapes(request)
     layouts = dict(request.layouts)
@@ -142,6 +148,14 @@ def _plan(where: tuple[str, int], names: tuple[str, ...], wishes: Wishes, *rest:
             )
         shape, _, dtype, _, _ = layouts[name]
         layouts[f"d{name}"] = Layout.contiguous(shape, dtype, request.q.device)
+    return request, layouts
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _plan(where: tuple[str, int], names: tuple[str, ...], wishes: Wishes, *rest: Any) -> Job:
+    """`rest` is the options, and then a description for each name."""
+    options, descriptions = Options(*rest[: -len(names)]), rest[-len(names) :]
+    request, layouts = check_backward(names, descriptions, options, wishes)
     if where[0] == FALLBACK:
         check_fallback_size(request, _COST)
     job = make_job(

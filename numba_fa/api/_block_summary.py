@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from ..arrays._layout import Layout
-from ..arrays._library import Job
+from ..arrays._library import Job, TracedError
 from ..arrays._operands import Operands
 from ..config._gpu import Gpu
 from ..config._specialisation import CELL_TOKENS
@@ -55,13 +55,24 @@ def block_summary(
     check_layout(layout)
     arrays = {"q": detached(q), "k": detached(k)}
     options = gather(arrays, Options(layout=layout, mask_mod=mask_mod), None, mask)
+    captured = {name: x for name, x in arrays.items() if name.startswith("mask_mod")}
+    try:
+        return BlockSummary(mask, mask_mod, *_summarise(arrays, options, stream, backend), captured)
+    except TracedError:
+        from ._jax import summarise_traced
+    words, key = summarise_traced(arrays, options, stream, backend)
+    return BlockSummary(mask, mask_mod, words, key, captured)
+
+
+def _summarise(
+    arrays: dict[str, Any], options: Options, stream: Any, backend: Any
+) -> tuple[Any, tuple[object, ...]]:
     operands = Operands(arrays, stream)
     where = choose_backend(backend, operands.device, stream)
     key, job = _plan(where, tuple(arrays), options, *operands.descriptions)
     if where[0] == FALLBACK:
         warn_of_fallback()
-    captured = {name: x for name, x in arrays.items() if name.startswith("mask_mod")}
-    return BlockSummary(mask, mask_mod, operands.run(job)[0], key, captured)
+    return operands.run(job)[0], key
 
 
 def use_summary(

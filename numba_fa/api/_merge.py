@@ -6,7 +6,7 @@ from typing import Any
 
 from .._work import Launch
 from ..arrays._layout import Description, Layout, dtype_name
-from ..arrays._library import Job
+from ..arrays._library import Job, TracedError
 from ..arrays._operands import Operands
 from ..config._gpu import Gpu
 from ..kernels.merge import MergeConfig, Part, Parts, merge_parts
@@ -46,7 +46,11 @@ def merge_attention(
         from ._autograd._merge import merge_recorded
 
         return merge_recorded(arrays, layout, stream, backend)
-    return merge(arrays, layout, stream, backend)
+    try:
+        return merge(arrays, layout, stream, backend)
+    except TracedError:
+        from ._jax import merge_traced
+    return merge_traced(arrays, layout, stream, backend)
 
 
 def merge(arrays: dict[str, Any], layout: str, stream: Any, backend: Any) -> tuple[Any, Any]:
@@ -75,7 +79,7 @@ def _plan(
     where: tuple[str, int], names: tuple[str, ...], axes: str, *descriptions: Description
 ) -> Job:
     count = len(names) // 2
-    given = _check(names[:count], names[count:], axes, dict(zip(names, descriptions, strict=True)))
+    given = check_parts(axes, dict(zip(names, descriptions, strict=True)))
     shape, _, dtype, device, _ = given[names[0]]
     out = Layout.contiguous(shape, dtype, device)
     lse = Layout.contiguous(lse_shape(out, axes), "float32", device)
@@ -103,9 +107,10 @@ def _plan(
     return make_job(given | {"out": out, "lse": lse}, names, (), plan, *where)
 
 
-def _check(
-    outs: Sequence[str], lses: Sequence[str], axes: str, descriptions: dict[str, Description]
-) -> dict[str, Layout]:
+def check_parts(axes: str, descriptions: dict[str, Description]) -> dict[str, Layout]:
+    """Of the outputs, and then their log-sum-exps."""
+    names, count = list(descriptions), len(descriptions) // 2
+    outs, lses = names[:count], names[count:]
     check_one_float_dtype({name: dtype_name(descriptions[name]) for name in outs})
     for name in lses:
         if (dtype := dtype_name(descriptions[name])) != "float32":

@@ -24,6 +24,10 @@ class NeedsGradientError(ValueError):
     """An array's library is recording its use."""
 
 
+class TracedError(TypeError):
+    """An array stands for values that JAX will compute later."""
+
+
 class Seed(NamedTuple):
     """Stands among a call's arrays for one that holds these 64 bits, or random ones."""
 

@@ -128,7 +128,7 @@ def test_jax(backend, jax, dtype, keys, dim):
 def test_what_jax_cannot_do_is_refused(jax):
     x = jax.numpy.zeros((3, 8))
     with pytest.raises(TypeError, match="q is being traced"):
-        jax.grad(lambda q: numba_fa.attention(q, x, x).sum())(x)
+        jax.jit(numba_fa.autotune)(x, x, x)
     with pytest.raises(ValueError, match="out was given"):
         numba_fa.attention(x, x, x, out=x + 1)
     with pytest.raises(ValueError, match="stream was given"):

@@ -1,0 +1,85 @@
+"""All that a call is, but for its arrays: hashable, so that JAX can keep it in a trace."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...arrays._layout import HOST, Description, Layout
+from ...arrays._library import Job
+from .. import _backward, _block_summary, _call, _merge
+from .._backward_plan import Wishes
+from .._checks import check_request
+from .._options import Options
+from .._request import Request
+from .._summaries import summary_shape
+
+Where = tuple[str, int]
+
+
+def describe(arrays: Sequence[Any], device: int = HOST) -> list[Description]:
+    """XLA hands a callback aligned, contiguous arrays."""
+    return [(x.shape, None, True, x.dtype, device, 0) for x in arrays]
+
+
+@dataclass(frozen=True)
+class Operation:
+    names: tuple[str, ...]  # of its arrays
+    options: Options
+    backend: str
+
+    def results(self, arrays: Sequence[Any]) -> list[Layout]:
+        """This makes all the checks that hold on any device."""
+        raise NotImplementedError
+
+    def job(self, where: Where, descriptions: Sequence[Description]) -> Job:
+        """Its new arrays start with the `results`."""
+        raise NotImplementedError
+
+    def request(self, arrays: Sequence[Any]) -> Request:
+        return check_request(self.names, describe(arrays), self.options)
+
+
+@dataclass(frozen=True)
+class Forward(Operation):
+    """Any form of attention. Its options always ask for the `lse`."""
+
+    deterministic: bool
+
+    def results(self, arrays: Sequence[Any]) -> list[Layout]:
+        layouts = self.request(arrays).layouts
+        return [layouts["out"], layouts["lse"]]
+
+    def job(self, where: Where, descriptions: Sequence[Description]) -> Job:
+        return _call._plan(where, self.names, *self.options, *descriptions)[1]
+
+
+@dataclass(frozen=True)
+class Backward(Operation):
+    wishes: Wishes
+
+    def results(self, arrays: Sequence[Any]) -> list[Layout]:
+        _, layouts = _backward.check_backward(
+            self.names, describe(arrays), self.options, self.wishes
+        )
+        return list(layouts.values())[len(arrays) :]
+
+    def job(self, where: Where, descriptions: Sequence[Description]) -> Job:
+        return _backward._plan(where, self.names, self.wishes, *self.options, *descriptions)
+
+
+class Merge(Operation):
+    def results(self, arrays: Sequence[Any]) -> list[Layout]:
+        descriptions = dict(zip(self.names, describe(arrays), strict=True))
+        layouts = _merge.check_parts(self.options.layout, descriptions)
+        return [layouts["outs[0]"], layouts["lses[0]"]]
+
+    def job(self, where: Where, descriptions: Sequence[Description]) -> Job:
+        return _merge._plan(where, self.names, self.options.layout, *descriptions)
+
+
+class Summarise(Operation):
+    def results(self, arrays: Sequence[Any]) -> list[Layout]:
+        return [Layout.contiguous(summary_shape(self.request(arrays)), "int32", HOST)]
+
+    def job(self, where: Where, descriptions: Sequence[Description]) -> Job:
+        return _block_summary._plan(where, self.names, self.options, *descriptions)[1]
