@@ -1,8 +1,11 @@
+import os
+
 import pytest
 
 from numba_fa.kernels.copy import CopyConfig, copy_rows
+from numba_fa.runtime import _workers
 from numba_fa.runtime._cubins import read_compiled
-from numba_fa.runtime._workers import compile_all
+from numba_fa.runtime._workers import Order, compile_all, compile_orders
 
 KERNELS = [(copy_rows, CopyConfig.for_bytes(size, size)) for size in (2, 8)]
 
@@ -20,3 +23,39 @@ def test_passes_on_why_a_worker_could_not_compile(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBA_ENABLE_CUDASIM", "1")
     with pytest.raises(RuntimeError, match="failed: Numba cannot compile for a GPU while"):
         list(compile_all(KERNELS, (8, 0)))
+
+
+@pytest.fixture
+def compiler(tmp_path, monkeypatch):
+    """Gives the workers a noisy compiler whose log is its process, and which dies on sm_10."""
+    (tmp_path / "sitecustomize.py").write_text("""
+import os, sys, types
+
+def compile_cubin(kernel, config, capability):
+    from numba_fa.runtime._cubins import Compiled
+    print("noise", end="")
+    if capability == (1, 0):
+        os._exit(7)
+    return Compiled(bytes(capability), str(os.getpid()))
+
+sys.modules["numba_fa.runtime._compile"] = types.SimpleNamespace(compile_cubin=compile_cubin)
+""")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("NUMBA_FA_CACHE_DIR", str(tmp_path))
+    monkeypatch.delenv("NUMBA_ENABLE_CUDASIM", raising=False)
+
+
+def test_a_worker_takes_several_kernels_and_none_is_left_running(compiler, monkeypatch):
+    monkeypatch.setattr(_workers, "_KERNELS_PER_WORKER", 2)
+    compiled = list(compile_orders([Order(*KERNELS[0], (8, minor)) for minor in range(3)], 1))
+    assert [x.cubin for x in compiled] == [b"\x08\x00", b"\x08\x01", b"\x08\x02"]
+    first, second, third = (int(x.log) for x in compiled)
+    assert first == second != third
+    for process in first, third:
+        with pytest.raises(ChildProcessError):
+            os.waitpid(process, os.WNOHANG)
+
+
+def test_a_worker_that_dies_is_an_error(compiler):
+    with pytest.raises(RuntimeError, match="failed: exit status 7"):
+        list(compile_orders([Order(*KERNELS[0], (1, 0)), Order(*KERNELS[0], (8, 0))], 1))
