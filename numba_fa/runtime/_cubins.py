@@ -16,6 +16,9 @@ class Compiled(NamedTuple):
     cubin: bytes
     log: str  # the linker's: registers, spills and warnings
 
+    def as_entry(self) -> bytes:
+        return self.log.encode() + b"\0" + self.cubin
+
 
 def get_cubin(kernel: Kernel, config: Config, capability: tuple[int, int]) -> bytes:
     return get_compiled(kernel, config, capability).cubin
@@ -28,8 +31,7 @@ def get_compiled(kernel: Kernel, config: Config, capability: tuple[int, int]) ->
             from ._compile import compile_cubin
 
             compiled = compile_cubin(kernel, config, capability)
-        entry = compiled.log.encode() + b"\0" + compiled.cubin
-        _cache.write(_cache.entry_name(kernel, config, capability), entry)
+        _cache.write(_cache.entry_name(kernel, config, capability), compiled.as_entry())
     return compiled
 
 

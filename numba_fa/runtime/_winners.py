@@ -6,15 +6,18 @@ formats leave each other's files alone.
 
 import hashlib
 import json
+import re
 import warnings
 from pathlib import Path
 from typing import Any
 
 from ..config import KernelConfig
 from ..config._kernel_config import given_fields
-from ._cache import cache_folder, write_atomically
+from ._cache import File, cache_folder, files_named, remove_named, write_atomically
 
 FORMAT = 1
+
+_FILE_NAME = r"[0-9a-f]{40}\.json"
 
 ProblemClass = dict[str, Any]
 
@@ -41,6 +44,20 @@ def remember(problem: ProblemClass, config: KernelConfig) -> None:
             RuntimeWarning,
             stacklevel=3,
         )
+
+
+def saved() -> list[File]:
+    return [file for folder in _folders() for file in files_named(folder, _FILE_NAME)]
+
+
+def clear() -> list[File]:
+    return [file for folder in _folders() for file in remove_named(folder, _FILE_NAME)]
+
+
+def _folders() -> list[Path]:
+    """Of every format. A link leads out of the cache."""
+    named = (x for x in cache_folder().glob("*") if re.fullmatch("autotune-[0-9]+", x.name))
+    return [x for x in named if x.is_dir() and not x.is_symlink()]
 
 
 def _path(problem: ProblemClass) -> Path:

@@ -43,7 +43,29 @@ def fetch():
 def test_compiles_once(folder, compiles):
     assert [fetch(), fetch()] == [b"machine code"] * 2
     assert len(compiles) == len(list(folder.iterdir())) == 1
-    assert folder.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize(
+    ("variable", "umask", "modes"),
+    [
+        ("XDG_CACHE_HOME", 0o022, (0o700, 0o644)),
+        ("NUMBA_FA_CACHE_DIR", 0o022, (0o755, 0o644)),
+        ("NUMBA_FA_CACHE_DIR", 0o000, (0o755, 0o644)),
+        ("NUMBA_FA_CACHE_DIR", 0o077, (0o700, 0o600)),
+    ],
+)
+def test_others_may_read_only_a_chosen_folder(
+    tmp_path, monkeypatch, compiles, variable, umask, modes
+):
+    monkeypatch.delenv("NUMBA_FA_CACHE_DIR")
+    monkeypatch.setenv(variable, str(tmp_path / "new"))
+    before = os.umask(umask)
+    try:
+        fetch()
+    finally:
+        os.umask(before)
+    (entry,) = _cache.cache_folder().iterdir()
+    assert (entry.parent.stat().st_mode & 0o777, entry.stat().st_mode & 0o777) == modes
 
 
 @pytest.mark.parametrize("damage", [lambda x: b"", lambda x: x[:-1], lambda x: x[:-1] + b"!"])
@@ -89,6 +111,18 @@ def test_the_key_covers_config_architecture_tools_and_sources(monkeypatch, tmp_p
     monkeypatch.setattr(_cache, "compiler_versions", lambda: {"numba": "99"})
     names.append(name())
     assert len(set(names)) == len(names)
+
+
+@pytest.mark.parametrize(("bindings", "is_loaded"), [("13.0.1", False), ("12.9.4", True)])
+def test_the_key_covers_a_toolkit_only_if_it_is_loaded(monkeypatch, bindings, is_loaded):
+    def name(versions):
+        monkeypatch.setattr(_cache, "compiler_versions", lambda: versions)
+        return _cache.entry_name(copy_rows, CONFIG, (8, 0))
+
+    wheels = dict.fromkeys(["nvidia-nvvm", "nvidia-cuda-nvrtc", "nvidia-nvjitlink"], "13.0.88")
+    wheels["cuda-bindings"] = bindings
+    assert (name(wheels) != name(wheels | {"libnvvm.so.4": "1 bytes"})) == is_loaded
+    assert name(wheels) != name(wheels | {"nvidia-nvvm": "13.1.0"})
 
 
 def test_nothing_is_stored_once_the_sources_have_changed(folder, compiles, monkeypatch, tmp_path):
