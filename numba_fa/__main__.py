@@ -5,14 +5,17 @@ import sys
 from collections.abc import Sequence
 
 from . import __version__
-from ._commands import demo, info, ladder, trace
+from ._commands import cache, compile, demo, info, ladder, trace
+
+_COMMANDS = demo, info, compile, cache, ladder, trace
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="numba-fa", description="FlashAttention in Numba CUDA.")
     parser.add_argument("--version", action="version", version=f"numba_fa {__version__}")
     commands = parser.add_subparsers(required=True, metavar="command")
-    for name, module in {"demo": demo, "info": info, "ladder": ladder, "trace": trace}.items():
+    for module in _COMMANDS:
+        name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run)
         if hasattr(module, "add_options"):

@@ -1,0 +1,168 @@
+"""The kernels that `numba-fa compile` chooses are those that the public functions then plan."""
+
+import random
+from functools import partial
+
+import numpy as np
+import pytest
+
+import numba_fa
+from numba_fa.__main__ import main
+from numba_fa._commands import compile as command
+from numba_fa.api import _backward, _call
+from numba_fa.arrays._layout import numpy_dtype
+from numba_fa.config._gpu import ARCHITECTURES
+from numba_fa.runtime._cache import entry_name
+from numba_fa.simulator import _backend as simulator
+
+ALL_FORMS = "dense varlen kvcache paged"
+CALLS = 120
+
+# The architecture, dtype, head dims, forms and features.
+CASES = [
+    *((name, "bfloat16", "128", "dense", "causal,key_range") for name in ARCHITECTURES),
+    ("sm_90", "bfloat16", "128", ALL_FORMS, "causal"),
+    ("sm_90", "float16", "192:128", ALL_FORMS, "none"),
+    ("sm_90", "float16", "64", ALL_FORMS, "causal,window,sinks"),
+    ("sm_90", "bfloat16", "256", "dense varlen", "dropout,softcap,window"),
+    ("sm_80", "float16", "64", ALL_FORMS, "mask,bias,alibi"),
+    ("sm_89", "bfloat16", "35", ALL_FORMS, "left_window,bias:float32"),
+    ("sm_120", "float32", "80", ALL_FORMS, "causal,mask"),
+]
+
+
+class PlannedError(Exception):
+    """Ends a call before it runs, with its launches."""
+
+
+@pytest.fixture
+def chosen(monkeypatch):
+    """The command's kernels, by their names in the cache."""
+
+    def choose(arguments):
+        names = set()
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                command, "_compile", lambda orders, _: names.update(entry_name(*x) for x in orders)
+            )
+            assert main(["compile", *arguments.split()]) == 0
+        return names
+
+    return choose
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """Likewise, those of a call on a GPU."""
+
+    def stop(work):
+        raise PlannedError(work.launches)
+
+    def plan(call, gpu):
+        monkeypatch.setattr(simulator, "SIMULATED_GPU", gpu)
+        with pytest.raises(PlannedError) as stopped:
+            call(backend="simulator")
+        return {entry_name(x.kernel, x.config, gpu.capability) for x in stopped.value.args[0]}
+
+    monkeypatch.setattr(simulator, "prepare", stop)
+    _call._plan.cache_clear()
+    _backward._plan.cache_clear()
+    return plan
+
+
+def empty(dtype, *shape):
+    """Never touched, so it takes no memory."""
+    return np.empty(shape, numpy_dtype(dtype))
+
+
+def random_call(rng, dtype, head_dims, form, features, deterministic=(False, True)):
+    def length(most):
+        return round(most ** rng.random())
+
+    def k_and_v(*rows):
+        return empty(dtype, *rows, kv_heads, dim), empty(dtype, *rows, kv_heads, dim_v)
+
+    dim, dim_v = int(head_dims.split(":")[0]), int(head_dims.split(":")[-1])
+    batch, kv_heads, tokens, keys = length(12), length(4), length(700), length(20_000)
+    heads = kv_heads * length(16)
+    rows = (batch * tokens,) if form == "varlen" else (batch, tokens)
+    q = empty(dtype, *rows, heads, dim)
+    known = {
+        "causal": {"causal": rng.choice([True, "top_left"])},
+        "window": {"window": (length(5000), length(5000))},
+        "left_window": {"window": (length(5000), None)},
+        "key_range": {"key_range": empty("int64", batch, 2)},
+        "mask": {"mask": empty("bool", batch, 1, tokens, keys)},
+        "bias": {"bias": empty(dtype, heads, 1, keys)},
+        "bias:float32": {"bias": empty("float32", keys)},
+        "alibi": {"alibi_slopes": empty("float32", heads)},
+        "sinks": {"sinks": empty(dtype, heads)},
+        "softcap": {"softcap": 30},
+        "dropout": {"dropout": 0.1, "seed": 3},
+        "none": {},
+    }
+    if form == "paged":  # whole pages
+        page, pages = rng.choice([16, 64, 256]), length(100)
+        known |= {
+            "mask": {"mask": empty("bool", tokens, page * pages)},
+            "bias": {"bias": empty(dtype, heads, 1, page * pages)},
+            "bias:float32": {"bias": empty("float32", page * pages)},
+        }
+    options = {key: x for name in features.split(",") for key, x in known[name].items()}
+
+    if form in ("kvcache", "paged"):
+        caches = k_and_v(50, page) if form == "paged" else k_and_v(batch, keys)
+        options |= {"block_table": empty("int32", batch, pages)} if form == "paged" else {}
+        options |= rng.choice([{}, dict(zip("kv", k_and_v(batch, tokens), strict=True))])
+        options |= {"cache_seqlens": empty("int32", batch), "num_splits": rng.choice([None, 1, 5])}
+        return partial(numba_fa.attention_with_kvcache, q, *caches, **options)
+
+    forward, k, v = numba_fa.attention, *k_and_v(batch, keys)
+    if form == "varlen":
+        forward, k, v = numba_fa.attention_varlen, *k_and_v(batch * keys)
+        options |= {f"cu_seqlens_{x}": empty("int32", batch + 1) for x in "qk"}
+        options |= {"max_seqlen_q": tokens, "max_seqlen_k": keys}
+    if rng.random() < 0.5:
+        return partial(forward, q, k, v, return_lse=rng.random() < 0.5, **options)
+    out, lse = empty(dtype, *rows, heads, dim_v), empty("float32", *rows[:-1], heads, rows[-1])
+    dout = rng.choice([out, np.broadcast_to(empty(dtype), out.shape)])
+    options |= {f"return_d{x}": rng.random() < 0.5 for x in ("bias", "sinks") if x in options}
+    options["deterministic"] = rng.choice(deterministic)
+    return partial(numba_fa.attention_backward, dout, q, k, v, out, lse, **options)
+
+
+@pytest.mark.parametrize(("arch", "dtype", "head_dims", "forms", "features"), CASES)
+def test_calls_of_other_sizes_need_no_other_kernel(
+    chosen, planned, arch, dtype, head_dims, forms, features
+):
+    names = chosen(
+        f"--arch {arch} --dtype {dtype} --head-dim {head_dims} --form {forms} "
+        f"--features {features} --backward {'--append' * ('paged' in forms)}"
+    )
+    rng, used = random.Random(0), set()
+    for _ in range(CALLS):
+        call = random_call(rng, dtype, head_dims, rng.choice(forms.split()), features)
+        gpu = ARCHITECTURES[arch]._replace(  # another model of the architecture
+            multiprocessors=rng.randint(8, 200), l2_bytes=rng.randint(2, 128) * 2**20
+        )
+        used |= planned(call, gpu)
+        assert used <= names, (call.func.__name__, [x.shape for x in call.args], [*call.keywords])
+    assert len(used) > 0.7 * len(names)  # or it compiles much that no call needs
+
+
+def test_deterministic_leaves_out_only_the_other_way(chosen, planned):
+    arguments = "--arch sm_90 --dtype float16 --head-dim 64 --causal --backward"
+    names, rng = chosen(f"{arguments} --deterministic"), random.Random(0)
+    assert names < chosen(arguments)
+    for _ in range(40):
+        call = random_call(rng, "float16", "64", "dense", "causal", deterministic=[True])
+        assert planned(call, ARCHITECTURES["sm_90"]) <= names
+
+
+def test_a_broadcast_axis_on_hopper_is_covered_by_naming_mma(chosen, planned):
+    q = empty("float16", 1, 300, 8, 64)
+    call = partial(numba_fa.attention, q, *[np.broadcast_to(q[:, :, :1], q.shape)] * 2)
+    needed = planned(call, ARCHITECTURES["sm_90"])
+    arguments = "--arch sm_90 --dtype float16 --head-dim 64"
+    assert needed - chosen(arguments)
+    assert needed <= chosen(f"{arguments} --kernel auto mma")
