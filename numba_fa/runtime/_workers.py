@@ -18,7 +18,7 @@ from ..language.declarations import Config, Kernel
 from ._cubins import Compiled, get_compiled, read_compiled
 
 _MOST_WORKERS = 16  # each takes about half a gigabyte
-_KERNELS_PER_WORKER = 8  # Numba keeps all that it compiles, so a worker grows
+_KERNELS_PER_WORKER = 16  # Numba keeps all that it compiles, so a worker grows
 _RESULT_FOLLOWS = b"numba_fa has compiled it\n"  # Numba's debugging options print on that pipe too
 
 

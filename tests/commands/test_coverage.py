@@ -20,7 +20,7 @@ CALLS = 120
 
 # The architecture, dtype, head dims, forms and features.
 CASES = [
-    *((name, "bfloat16", "128", "dense", "causal,key_range") for name in ARCHITECTURES),
+    *((f"sm_{x}", "bfloat16", "128", "dense", "causal,key_range") for x in (75, 86, 90, 100)),
     ("sm_90", "bfloat16", "128", ALL_FORMS, "causal"),
     ("sm_90", "float16", "192:128", ALL_FORMS, "none"),
     ("sm_90", "float16", "64", ALL_FORMS, "causal,window,sinks"),
