@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from numba_fa._timing import Repeater, repeat, seconds_per_call
 
@@ -27,8 +28,9 @@ _SHAPE = {
     "vocab_size": 8192,
 }
 _TOKENS = 8192
-_CHECKED_STEPS = 4
+_CHECKED_STEPS, _CHECKED_TOKENS = 4, 2048
 _DEVICE = "cuda"
+_PINNED = "sdpa on FlashAttention-2"
 
 
 def measure(options: Namespace) -> Results:
@@ -37,19 +39,23 @@ def measure(options: Namespace) -> Results:
     models = _models()
     text = torch.randint(_SHAPE["vocab_size"], (1, _TOKENS + _CHECKED_STEPS), device=_DEVICE)
     prompt = text[:, :_TOKENS].contiguous()
-    exact = _float32_logits(models["sdpa"], text)
+    wide = copy.deepcopy(models["sdpa"]).float()
+    logits = _logits_in_pieces(wide, text)
     tasks = {
-        "prefill": (_prefill_logits, _prefill),
-        "training step": (_training_logits, _training),
-        "decoding a token": (_decoding_logits, _decoding),
+        "prefill": (_prefill_logits, logits[:, :_TOKENS], _prefill),
+        "training step": (_gradients, _gradients(wide, text), _training),
+        "decoding a token": (_decoding_logits, logits[:, _TOKENS:], _decoding),
     }
+    del wide
     figures, wrong = {}, []
-    for task, (logits_of, repeater_of) in tasks.items():
-        errors = {name: _error(*logits_of(x, text), exact) for name, x in models.items()}
+    for task, (result_of, exact, repeater_of) in tasks.items():
+        errors = {name: _error(result_of(model, text), exact) for name, model in models.items()}
         if not errors["numba_fa"] <= 2 * errors["sdpa"]:
-            wrong.append(f"{task}: the logits' errors are {errors}")
+            wrong.append(f"{task}: the errors are {errors}")
             continue
         repeaters = {name: repeater_of(model, prompt) for name, model in models.items()}
+        if task == "decoding a token":  # cuDNN, if PyTorch picks it, plans anew for each length
+            repeaters[_PINNED] = _on_flash_attention(repeater_of(models["sdpa"], prompt))
         seconds = seconds_per_call(repeaters, torch.cuda.synchronize, span=0.3)
         figures[task] = {"seconds": seconds, "errors": errors}
     return {"llama": figures, "wrong": wrong, "transformers": transformers.__version__}
@@ -58,15 +64,17 @@ def measure(options: Namespace) -> Results:
 def table(results: Results) -> list[str]:
     rows = []
     for task, figures in results["llama"].items():
-        ours, theirs = (figures["seconds"][name] for name in ("numba_fa", "sdpa"))
-        errors = (f"{figures['errors'][name]:.4f}" for name in ("numba_fa", "sdpa"))
-        times = f"{ours * 1e3:.2f}", f"{theirs * 1e3:.2f}"
-        rows.append([task, *times, f"{theirs / ours:.3f}", *errors])
-    header = ["", "numba_fa (ms)", "sdpa (ms)", "speed-up", "numba_fa's error", "sdpa's error"]
+        (_, ours), *peers = figures["seconds"].items()
+        errors = [f"{figures['errors'][name]:.4f}" for name in ("numba_fa", "sdpa")]
+        for peer, theirs in peers:
+            times = f"{ours * 1e3:.2f}", f"{theirs * 1e3:.2f}"
+            rows.append([f"{task}, beside {peer}", *times, f"{theirs / ours:.3f}", *errors])
+    header = ["", "numba_fa (ms)", "peer (ms)", "speed-up", "numba_fa's error", "sdpa's error"]
     return [
         f"{_SHAPE['num_hidden_layers']} layers of Llama 3 8B's shape with random bfloat16 weights, "
         f"in transformers {results['transformers']}, on one sequence of {_TOKENS:,} tokens.",
-        "An error is the logits' distance from those in float32, relative to their norm.",
+        "An error is the distance from the result in float32, relative to its norm: of the logits, "
+        f"or of the first layer's attention gradients on {_CHECKED_TOKENS:,} tokens.",
         "",
         *markdown(header, rows),
         *(f"\nWrong, and not timed: {line}" for line in results["wrong"]),
@@ -87,33 +95,43 @@ def _models() -> dict[str, Any]:
     return {"numba_fa": ours, "sdpa": theirs}
 
 
-def _float32_logits(model: Any, text: Any) -> Any:
-    """In pieces, since PyTorch may store all the scores in this dtype."""
-    wide, cache = copy.deepcopy(model).float().eval(), transformers.DynamicCache()
+def _logits_in_pieces(model: Any, text: Any) -> Any:
+    """In float32, PyTorch may store all the scores."""
+    step = partial(model.eval(), past_key_values=transformers.DynamicCache())
     with torch.no_grad():
-        return torch.cat([wide(x, past_key_values=cache).logits for x in text.split(1024, 1)], 1)
+        return torch.cat([step(x).logits for x in text.split(1024, 1)], 1)
 
 
-def _error(logits: Any, first: int, exact: Any) -> float:
-    expected = exact[:, first : first + logits.shape[1]]
-    return ((logits.float() - expected).norm() / expected.norm()).item()
+def _error(result: Any, exact: Any) -> float:
+    return ((result.float() - exact).norm() / exact.norm()).item()
 
 
-def _prefill_logits(model: Any, text: Any) -> tuple[Any, int]:
-    """With the position of the first."""
+def _gradients(model: Any, text: Any) -> Any:
+    """Of the first layer's Q, K and V weights, which every layer's backward pass shapes."""
+    first, tokens = model.train().model.layers[0].self_attn, text[:, :_CHECKED_TOKENS]
+    weights = [x.weight for x in (first.q_proj, first.k_proj, first.v_proj)]
+    loss = model(tokens, labels=tokens, use_cache=False).loss
+    return torch.cat(torch.autograd.grad(loss, weights))
+
+
+def _on_flash_attention(repeater: Repeater) -> Repeater:
+    def pinned(times: int) -> Any:
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            return repeater(times)
+
+    return pinned
+
+
+def _prefill_logits(model: Any, text: Any) -> Any:
     with torch.no_grad():
-        return model.eval()(text[:, :_TOKENS]).logits, 0
+        return model.eval()(text[:, :_TOKENS]).logits
 
 
-def _training_logits(model: Any, text: Any) -> tuple[Any, int]:
-    return model.train()(text[:, :_TOKENS], use_cache=False).logits.detach(), 0
-
-
-def _decoding_logits(model: Any, text: Any) -> tuple[Any, int]:
+def _decoding_logits(model: Any, text: Any) -> Any:
     pieces, cache = text.split([_TOKENS, *[1] * _CHECKED_STEPS], 1), transformers.DynamicCache()
     with torch.no_grad():
         logits = [model.eval()(x, past_key_values=cache, logits_to_keep=1).logits for x in pieces]
-    return torch.cat(logits[1:], 1), _TOKENS
+    return torch.cat(logits[1:], 1)
 
 
 def _prefill(model: Any, prompt: Any) -> Repeater:

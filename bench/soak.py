@@ -20,6 +20,13 @@ _LONGEST, _HEADS, _HEAD_DIM = 1024, 8, 128
 _MB = 2**20
 
 
+class _OnlyDLPack:
+    """Such an array is held until its kernel has finished."""
+
+    def __init__(self, array: Any) -> None:
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
 class _Worker:
     """A stream, and a run of calls that never returns to an earlier shape but by chance."""
 
@@ -28,18 +35,19 @@ class _Worker:
         shape = 3, 4, _LONGEST, _HEADS, _HEAD_DIM
         self._values = torch.randn(shape, dtype=dtype, device="cuda")
         self._lengths = torch.randint(_LONGEST // 2, (4,), device="cuda")
+        self._starts = torch.tensor([0, 5, 5, 17], device="cuda")
         self.shapes = 0
 
-    def run(self, together: threading.Barrier) -> None:
+    def run(self, together: threading.Barrier) -> tuple[list[Any], Any]:
+        """Returns a last call, to be checked."""
         together.wait()
         with torch.cuda.stream(self._stream):
             for call in range(_CALLS):
                 if call % 4 == 0:  # as the layers of a small model would
                     step = self._new_step()
                 step()
-            inputs = self._inputs(self._random.randint(17, _LONGEST))
-            out = numba_fa.attention(*inputs, causal=True)
-            expect(inputs, causal).check("numba_fa", inputs[0].shape, out)
+            inputs = list(self._values)
+            return inputs, numba_fa.attention(*inputs, causal=True)
 
     def _inputs(self, keys: int) -> list[Any]:
         batch, kv_heads = self._random.randint(1, 4), self._random.choice([2, 4, 8])
@@ -60,9 +68,11 @@ class _Worker:
             lambda: numba_fa.attention(many, k, v, causal=True),
             lambda: numba_fa.attention(few, k, v, causal=True),
             lambda: numba_fa.attention_with_kvcache(few, k, v, cache_seqlens=lengths, causal=True),
+            lambda: numba_fa.attention_varlen(many[0], k[0], v[0], *[self._starts] * 2),
+            lambda: numba_fa.attention(many, _OnlyDLPack(k), v, causal=True),
             train,
         ]
-        return self._random.choices(steps, [4, 3, 2, 1])[0]
+        return self._random.choice(steps)
 
 
 def measure(options: Namespace) -> Results:
@@ -71,8 +81,11 @@ def measure(options: Namespace) -> Results:
     rounds = []
     with ThreadPoolExecutor(_THREADS) as pool:
         for done in tqdm(range(1, _ROUNDS + 1), unit="round"):
-            list(pool.map(_Worker.run, workers, [threading.Barrier(_THREADS)] * _THREADS))
+            last = list(pool.map(_Worker.run, workers, [threading.Barrier(_THREADS)] * _THREADS))
             torch.cuda.synchronize()
+            # Here and at one shape: cuBLAS keeps memory for each thread, stream and kernel.
+            for inputs, out in last:
+                expect(inputs, causal).check("numba_fa", "a round's last call", out)
             rounds.append(
                 {
                     "calls": done * _THREADS * _CALLS,

@@ -5,21 +5,30 @@ from pathlib import Path
 
 import numba_fa
 
-# Each is keyed on nothing, or on something of which there are few.
-UNLIMITED = {
-    "arrays/_cupy.py": "dtypes",
-    "language/_numba/calls.py": "numba_fa's device functions",
-    "language/_numba/declarations.py": "nothing",
-    "language/_numba/user_functions/compilation.py": "types, within an entry of a limited cache",
-    "ptx/wgmma.py": "forms of the instruction",
-    "runtime/_driver.py": "devices",
-    "runtime/_tools.py": "nothing",
-    "simulator/_clocks.py": "block sizes",
+UNLIMITED_CACHE = r"^ *@(?:functools\.)?(?:cache|lru_cache\(maxsize=None\))\n *def (\w+)"
+EMPTY_CONTAINER = r"^(\w+)(?:: .*)? = (?:\{\}|\[\]|(?:set|deque|cache|defaultdict)\()"
+
+# Why each stays small. One that is not listed here needs an `lru_cache` with a size.
+KNOWN = {
+    "a single entry": "_backends._warned _driver._may_start_early _tools.compiler_versions "
+    "_tools.why_no_gpu declarations._declare",
+    "one for each device": "_driver.describe_device _driver.primary_context",
+    "one for each dtype, library or block size": "_cupy._dtype _operands._instances "
+    "_clocks._no_knowledge wgmma._chunk_offsets",
+    "one for each declaration or file": "calls._call_template declarations.DEVICE_FUNCTIONS "
+    "declarations.EDITED_FILES declarations.INSTRUCTIONS declarations.STRUCTS",
+    "a limit of its own": "_modules._permanent _operands._by_class",
+    "part of an entry of a limited cache": "compilation.rule",
+    "only what the GPU still needs": "_graphs._graphs _loans._loans _modules._dropped",
 }
 
 
 def test_every_other_cache_has_a_limit():
     package = Path(numba_fa.__file__).parent
-    unlimited = re.compile(r"^\s*@(functools\.)?cache$|= cache\(|maxsize=None", re.MULTILINE)
-    found = [path for path in package.rglob("*.py") if unlimited.search(path.read_text())]
-    assert {path.relative_to(package).as_posix() for path in found} == set(UNLIMITED)
+    found = {
+        f"{path.stem}.{name}"
+        for path in package.rglob("*.py")
+        for pattern in (UNLIMITED_CACHE, EMPTY_CONTAINER)
+        for name in re.findall(pattern, path.read_text(encoding="utf-8"), re.MULTILINE)
+    }
+    assert found == set(" ".join(KNOWN.values()).split())

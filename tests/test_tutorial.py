@@ -176,7 +176,7 @@ def test_quotations_are_in_the_source(page):
             assert any(x in source for x in indented), f"{quote[1]} lacks\n{excerpt}"
 
 
-@pytest.mark.parametrize("page", TUTORIAL, ids=name_of)
+@pytest.mark.parametrize("page", [*sorted(DOCS.rglob("*.md")), DOCS / "../README.md"], ids=name_of)
 def test_links_resolve(page):
     for link in re.findall(r"\]\((?!https?:)([^)]+)\)", FENCE.sub("", read(page))):
         path, _, anchor = link.partition("#")

@@ -90,7 +90,7 @@ class Operands:
             and not self.library.looks_after_graphs
             and self.device != HOST
         ):
-            from ..runtime._loans import keep_if_captured
+            from ..runtime._graphs import keep_if_captured
 
             scratch = made[len(made) - job.scratch :]
             keep_if_captured((scratch, self._seeds), self.device, self.stream)

@@ -6,15 +6,17 @@ from typing import Any
 
 import torch
 
+from ._numbers import number
+
 
 def score_options(
     scale: Any, causal: Any, window_size: Any, softcap: Any, alibi_slopes: Any
 ) -> dict[str, Any]:
     return {
-        "scale": scale,
+        "scale": number(scale),
         "causal": flag("causal", causal),
         "window": _window(window_size),
-        "softcap": softcap or None,
+        "softcap": number(softcap) or None,
         "alibi_slopes": alibi_slopes,
     }
 
@@ -27,7 +29,7 @@ def training_options(dropout_p: Any, deterministic: Any, return_attn_probs: Any)
             "none; leave one of them out"
         )
     return {
-        "dropout": dropout_p,
+        "dropout": number(dropout_p),
         "deterministic": flag("deterministic", deterministic),
         "return_lse": return_lse,
     }
@@ -50,11 +52,6 @@ def flag(name: str, value: Any) -> bool:
     if value not in (True, False, None):
         raise TypeError(f"{name} is {value!r}; use True or False")
     return bool(value)
-
-
-def longest(max_seqlen: Any) -> Any:
-    """It often comes straight from `lengths.max()`."""
-    return max_seqlen.item() if isinstance(max_seqlen, torch.Tensor) else max_seqlen
 
 
 def unpacked(name: str, packed: Any, axes: int) -> Any:

@@ -5,6 +5,8 @@ from typing import Any
 from .. import attention, attention_varlen, attention_with_kvcache
 from . import _flash_arguments as _arguments
 from ._flash_cache import Cache as _Cache
+from ._numbers import number as _number
+from ._paged_varlen import Packing as _Packing
 from ._paged_varlen import attend_to_pages as _attend_to_pages
 from ._rotary import Rotary as _Rotary
 
@@ -96,7 +98,7 @@ def flash_attn_varlen_func(
     _arguments.check_tensor("q", q, 3)
     options = _arguments.score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     training = _arguments.training_options(dropout_p, deterministic, return_attn_probs)
-    most_q, most_k = _arguments.longest(max_seqlen_q), _arguments.longest(max_seqlen_k)
+    most_q, most_k = _number(max_seqlen_q), _number(max_seqlen_k)
     if block_table is None:
         options |= {"max_seqlen_q": most_q, "max_seqlen_k": most_k, **training}
         result = attention_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
@@ -104,7 +106,8 @@ def flash_attn_varlen_func(
 
     if dropout_p:
         raise ValueError(f"dropout_p is {dropout_p}, but a paged cache has no dropout; use 0")
-    result = _attend_to_pages(q, k, v, cu_seqlens_q, cu_seqlens_k, most_q, block_table, **options)
+    queries, keys = _Packing(cu_seqlens_q, most_q), _Packing(cu_seqlens_k, most_k)
+    result = _attend_to_pages(q, k, v, queries, keys, block_table, **options)
     return _arguments.with_attn_probs(result) if return_attn_probs else result[0]
 
 

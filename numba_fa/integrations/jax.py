@@ -35,7 +35,7 @@ def dot_product_attention(
         key, value: (batch, seq_k, heads_kv, head_dim), or without the batch.
         bias: Added to the scores. Broadcasts to (batch, heads, seq_q, seq_k).
         mask: Booleans, True where a query sees a key. Broadcasts likewise.
-        scale: A number that is not traced. The default is 1 / sqrt(head_dim).
+        scale: If traced, it is multiplied into `query`. The default is 1 / sqrt(head_dim).
         is_causal: Query i sees the keys up to i.
         query_seq_lengths: (batch,) integers. Queries past them get zeros.
         key_value_seq_lengths: (batch,) integers. Keys past them are hidden.
@@ -52,6 +52,7 @@ def dot_product_attention(
         )
     rows = jnp.asarray(query).shape[:-1]
     q, k, v = _four_axes("query", query), _four_axes("key", key), _four_axes("value", value)
+    q, scale = _scaled(q, scale)
     (batch, queries), keys = q.shape[:2], k.shape[1]
     if bias is not None and not jnp.issubdtype((bias := jnp.asarray(bias)).dtype, jnp.inexact):
         bias = bias.astype(jnp.float32)
@@ -66,7 +67,7 @@ def dot_product_attention(
         q,
         k,
         v,
-        scale=_scale(scale),
+        scale=scale,
         key_range=key_range,
         mask=None if mask is None else jnp.asarray(mask),
         bias=bias,
@@ -98,13 +99,13 @@ def _lengths(name: str, lengths: Any, batch: int) -> Any:
     return lengths
 
 
-def _scale(scale: Any) -> Any:
-    if isinstance(scale, jax.core.Tracer):
-        raise TypeError(
-            "scale is being traced, and the kernels need it beforehand; pass a Python number, "
-            "or multiply query by it and pass 1"
-        )
-    return float(scale) if getattr(scale, "shape", None) == () else scale
+def _scaled(q: Any, scale: Any) -> tuple[Any, Any]:
+    """The kernels need their scale beforehand, so one that is being traced goes into q."""
+    if getattr(scale, "shape", None) != ():
+        return q, scale
+    if not isinstance(scale, jax.core.Tracer):
+        return q, float(scale)
+    return (q.astype(jnp.promote_types(q.dtype, "float32")) * scale).astype(q.dtype), 1.0
 
 
 def _band(is_causal: bool, size: Any, surplus_keys: int) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import torch
 
 from .. import attention
 from ._autocast import autocast
+from ._numbers import number
 
 __all__ = ["scaled_dot_product_attention"]
 
@@ -58,7 +59,7 @@ def scaled_dot_product_attention(
     if autocasts := torch.is_autocast_enabled("cuda" if query.is_cuda else "cpu"):
         query, key, value = autocast(query), autocast(key), autocast(value)
 
-    options = {"scale": scale, "causal": causal, "dropout": dropout_p}
+    options = {"scale": number(scale), "causal": causal, "dropout": number(dropout_p)}
     q, k, v = query.shape, key.shape, value.shape
     is_usual = (
         len(q) == len(k) == len(v) == 4

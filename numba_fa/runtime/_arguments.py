@@ -31,6 +31,8 @@ class ArgumentPacker:
             from ._tensor_maps import encoder
 
             self._encode_maps = encoder(maps)
+        for i in form.singles:  # `struct` refuses what rounds to infinity
+            numbers[i] = ctypes.c_float(numbers[i]).value
         self._numbers = form.numbers.pack(*numbers)
         self._pack_into, self._table = form.cells.pack_into, form.table
 
@@ -61,6 +63,7 @@ class _Form(NamedTuple):
     """What all launches of a kernel share."""
 
     places: list[list[int]]  # among the fields: of the maps, the pointers and the numbers
+    singles: list[int]  # among the numbers: of those in float32
     numbers: struct.Struct
     cells: struct.Struct
     table: _Table
@@ -74,4 +77,5 @@ def _form(config: Config, *kinds: MachineType) -> _Form:
     dtypes = [kinds[i].resolve(config) for i in numbers]
     packed = struct.Struct("<" + "".join(f"{_CODES[x.name]}{8 - x.itemsize}x" for x in dtypes))
     cells = struct.Struct(f"{8 * WORDS * len(maps)}s{len(pointers)}Q{packed.size}s")
-    return _Form(places, packed, cells, _Table(sorts))
+    singles = [i for i, dtype in enumerate(dtypes) if dtype.name == "float32"]
+    return _Form(places, singles, packed, cells, _Table(sorts))

@@ -9,8 +9,7 @@ from .._work import Launch, Runner, Work
 from . import _driver
 from ._arguments import ArgumentPacker
 from ._driver import LEGACY_STREAM
-from ._loans import keep_if_captured, keep_until_done
-from ._modules import Module, module_of
+from ._modules import Module, keep_while_used, module_of
 
 
 def prepare(work: Work, device: int) -> Runner:
@@ -27,8 +26,7 @@ def prepare(work: Work, device: int) -> Runner:
             with _driver.on_device(device):
                 _launch_all(launches, addresses, stream or LEGACY_STREAM)
         if passing:
-            keep_if_captured(passing, device, stream)
-            keep_until_done(passing, device, stream)
+            keep_while_used(passing, device, stream)
 
     return run
 

@@ -175,6 +175,10 @@ def _may_start_early() -> Any:
     return attribute
 
 
+def is_capturing(stream: int) -> bool:
+    return bool(checked(driver.cuStreamIsCapturing(stream or LEGACY_STREAM)))
+
+
 def wait_for_device(device: int) -> None:
     with on_device(device):
         checked(driver.cuCtxSynchronize())

@@ -8,12 +8,15 @@ plan, a running kernel or a graph needs them.
 import threading
 import weakref
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from ..language.declarations import Config, Kernel
 from . import _driver
 from ._cubins import get_cubin
+from ._graphs import keep_if_captured
+from ._loans import keep_until_done
 
 MOST_PERMANENT = 1024
 
@@ -29,7 +32,7 @@ _loaded: weakref.WeakValueDictionary[tuple[Kernel, Config, int], Module] = (
     weakref.WeakValueDictionary()
 )
 _permanent: list[Module] = []
-# Unloaded with the next load, and not at whatever moment the last reference goes.
+# Unloading may wait for the GPU, so it cannot be done at whatever moment the last reference goes.
 _dropped: deque[tuple[Any, int]] = deque()
 
 
@@ -43,10 +46,17 @@ def module_of(kernel: Kernel, config: Config, device: int) -> Module:
     return module
 
 
+def keep_while_used(modules: list[Module], device: int, stream: int) -> None:
+    """After a launch of some that are not permanent."""
+    keep_if_captured(modules, device, stream)
+    keep_until_done(modules, device, stream)
+    with _driver.on_device(device), _driver.sparing_any_capture(), suppress(IndexError):
+        while _dropped and not _driver.is_capturing(stream):
+            _driver.unload_module(*_dropped.popleft())  # unless another thread got there first
+
+
 def _load(kernel: Kernel, config: Config, device: int) -> Module:
     cubin = get_cubin(kernel, config, _driver.describe_device(device).capability)
-    while _dropped:
-        _driver.unload_module(*_dropped.popleft())
     handle, function = _driver.load_module(cubin, device, config.shared_bytes)
     module = Module(function, len(_permanent) < MOST_PERMANENT)
     if module.is_permanent:

@@ -1,6 +1,8 @@
 """Streams, graphs, threads and devices."""
 
+import time
 import weakref
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -160,6 +162,7 @@ def test_a_kernel_beyond_the_permanent_ones_stays_only_while_it_is_needed(torch,
 
     monkeypatch.setattr(_modules, "MOST_PERMANENT", 0)
     monkeypatch.setattr(_modules, "_loaded", weakref.WeakValueDictionary())
+    monkeypatch.setattr(_modules, "_dropped", deque())
     host = random_qkv(100, 100, dim=64)
     inputs, graph = [torch.from_numpy(x).cuda() for x in host], torch.cuda.CUDAGraph()
     _call._plan.cache_clear()
@@ -201,6 +204,32 @@ def test_a_cupy_graph_keeps_its_scratch_memory(cupy):
         graph.launch(stream)
         assert_accurate(out.get(), -host[0], *host[1:])
         assert all((x.get() == 7).all() for x in later)
+
+
+def test_a_destroyed_graph_gives_its_scratch_memory_back(cupy):
+    from numba_fa.runtime import _graphs
+
+    q, k, v = map(cupy.asarray, random_qkv(1, 1024, dim=64))
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        out = numba_fa.attention(q, k, v)
+
+        def capture():
+            stream.begin_capture()
+            numba_fa.attention(q, k, v, out=out)
+            return stream.end_capture(), max(_graphs._graphs)
+
+        (alive, kept), (destroyed, freed) = capture(), capture()
+        destroyed.launch(stream)
+        stream.synchronize()
+        del destroyed
+        for _ in range(500):  # the driver tells of it from another thread
+            capture()
+            if freed not in _graphs._graphs:
+                break
+            time.sleep(0.01)
+        assert (kept in _graphs._graphs, freed in _graphs._graphs) == (True, False)
+        alive.launch(stream)
+        stream.synchronize()
 
 
 def test_new_threads_share_one_plan(cupy):

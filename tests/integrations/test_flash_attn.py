@@ -68,7 +68,7 @@ def every_option(q):
     """Positional arguments after the tensors and lengths, and their meaning."""
     slopes = torch.tensor([0.5, 0.125], device=q.device)
     meaning = {"scale": 0.3, "window": (2, 1), "softcap": 4.0, "alibi_slopes": slopes}
-    return (0.0, 0.3, False, (2, 1), 4.0, slopes, True), meaning
+    return (0.0, torch.tensor(0.3, dtype=torch.float64), False, (2, 1), 4.0, slopes, True), meaning
 
 
 @pytest.mark.parametrize("packs", ["", "kv", "qkv"])
@@ -308,8 +308,21 @@ def test_bad_cache_arguments_write_nothing(change, error, names):
     assert not caches.any()
 
 
-def test_pages_have_no_dropout():
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"dropout_p": 0.1},
+        {"max_seqlen_q": 3},
+        {"max_seqlen_k": 3},
+        {"max_seqlen_k": "all"},
+        {"cu_seqlens_q": 5 * PAIR},
+        {"cu_seqlens_k": 1 + PAIR},
+    ],
+    ids=str,
+)
+def test_bad_arguments_with_pages(change):
     pages = torch.ones(1, 16, 1, 8).half()
-    arguments = ONES[0, :1], pages, pages, PAIR, PAIR, 1, 1
-    with pytest.raises(ValueError, match="dropout_p"):
-        flash_attn.flash_attn_varlen_func(*arguments, dropout_p=0.1, block_table=PAIR[None, :1])
+    call = {"cu_seqlens_q": 4 * PAIR, "cu_seqlens_k": 4 * PAIR, "block_table": PAIR[None, :1]}
+    call |= {"max_seqlen_q": 8, "max_seqlen_k": 8}
+    with pytest.raises(ValueError, match=next(iter(change))):
+        flash_attn.flash_attn_varlen_func(ONES[0], pages, pages, **call | change)

@@ -126,8 +126,10 @@ def test_what_cannot_be_honoured_is_refused(options, message):
         jax.eval_shape(partial(ours, **options), *qkv())
 
 
-def test_a_traced_scale_and_five_axes_are_refused():
-    with pytest.raises(TypeError, match="scale is being traced"):
-        jax.jit(ours)(*qkv(), scale=0.5)
+def test_a_traced_scale():
+    assert_close(*(jax.jit(f)(*qkv(), scale=0.3) for f in (ours, theirs)))
+
+
+def test_five_axes_are_refused():
     with pytest.raises(ValueError, match=r"query is \(1, 1, 4, 1, 4\)"):
         ours(*(x[None] for x in qkv()))

@@ -1,6 +1,7 @@
 """Launching, against a stand-in for a driver with two GPUs."""
 
 import ctypes
+import math
 import sys
 import threading
 from types import SimpleNamespace
@@ -76,6 +77,11 @@ def test_runs_in_the_context_of_the_arrays_gpu(monkeypatch, current):
 
     assert launches == [("loaded on GPU 1", 3, 101, 555, 32), ("loaded on GPU 1", 3, 101, 1, 48)]
     assert contexts == [current]
+
+
+def test_a_number_beyond_float32_is_packed_as_infinity():
+    launch = LAUNCH._replace(arguments=LAUNCH.arguments._replace(factor=-1e39))
+    assert unpack(ArgumentPacker(launch).pack([0, 0]))[-1] == -math.inf
 
 
 def test_arrays_on_two_gpus_are_refused():
