@@ -10,10 +10,14 @@ from ..language.declarations import Config, Kernel
 from ._cubins import Compiled
 
 # isort: split
+from cuda.bindings import nvjitlink
 from cuda.core import Linker, LinkerOptions, ObjectCode
 from numba import cuda
 from numba.cuda import types
 from numba.cuda.core.compiler_lock import global_compiler_lock
+
+# The linker's own cache would hold a second copy of each cubin, and it calls into the driver.
+_LINKER_CACHES_SINCE = 12, 5
 
 
 def compile_cubin(kernel: Kernel, config: Config, capability: tuple[int, int]) -> Compiled:
@@ -39,7 +43,10 @@ def compile_cubin(kernel: Kernel, config: Config, capability: tuple[int, int]) -
         )
     # Link-time optimisation inlines the instructions. Without it, fragments leave the registers.
     options = LinkerOptions(
-        arch="sm_" + "".join(map(str, target)), link_time_optimization=True, ptxas_options="-v"
+        arch="sm_" + "".join(map(str, target)),
+        link_time_optimization=True,
+        ptxas_options="-v",
+        no_cache=nvjitlink.version() >= _LINKER_CACHES_SINCE,
     )
     linker = Linker(ObjectCode.from_ltoir(code), *instructions, options=options)
     cubin = bytes(linker.link("cubin").code)
