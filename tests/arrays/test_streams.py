@@ -10,7 +10,7 @@ import pytest
 
 import numba_fa
 
-from ..support import assert_accurate, assert_same_bits, random_qkv
+from ..support import assert_accurate, assert_same_bits, capture_into, random_qkv
 from .test_libraries import OnlyCudaArrayInterface, OnlyDLPack
 
 pytestmark = pytest.mark.gpu
@@ -132,7 +132,7 @@ def test_a_cuda_graph_replays_on_new_values(torch, kernel, dim):
     q, k, v = (torch.from_numpy(x).cuda() for x in random_qkv(100, 100, dim=dim))
     options = {"causal": True, "config": numba_fa.KernelConfig(kernel)}
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):  # with no call beforehand to load the kernel
+    with capture_into(graph):  # with no call beforehand to load the kernel
         out = numba_fa.attention(q, k, v, **options)
     q.normal_()
     graph.replay()
@@ -149,7 +149,7 @@ def test_garbage_that_a_compile_collects_does_not_spoil_a_capture(cupy, torch, m
     _call._plan.cache_clear()
     host = random_qkv(100, 100, dim=64)
     inputs, graph = [torch.from_numpy(x).cuda() for x in host], torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with capture_into(graph):
         out = numba_fa.attention(*inputs)
     graph.replay()
     assert not dropped
@@ -166,7 +166,7 @@ def test_a_kernel_beyond_the_permanent_ones_stays_only_while_it_is_needed(torch,
     host = random_qkv(100, 100, dim=64)
     inputs, graph = [torch.from_numpy(x).cuda() for x in host], torch.cuda.CUDAGraph()
     _call._plan.cache_clear()
-    with torch.cuda.graph(graph):
+    with capture_into(graph):
         out = numba_fa.attention(*inputs)
     for kernel, causal in ("simple", False), ("simple", True), ("mma", False):
         torch.cuda.synchronize()

@@ -5,6 +5,7 @@ import pytest
 
 import numba_fa
 
+from ..support import capture_into
 from .support import SMALL, assert_equal, assert_trains, gradients, leaves, on, torch, upstream
 
 pytestmark = pytest.mark.usefixtures("small_tiles")
@@ -97,7 +98,7 @@ def test_each_replay_of_a_cuda_graph_drops_other_weights():
         step()  # compiles and loads the kernels
     torch.cuda.current_stream().wait_stream(side)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=side):
+    with capture_into(graph, stream=side):
         results = step()
 
     torch.manual_seed(3)

@@ -12,6 +12,7 @@ from numba_fa.api._autograd import _attention  # noqa: E402
 from numba_fa.integrations import flash_attn  # noqa: E402
 
 from ..autograd.support import assert_trains, leaves, packed_leaves, random  # noqa: E402
+from ..support import capture_into  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:numba_fa is running in its CPU simulator")
 
@@ -250,7 +251,7 @@ def test_a_decoding_step_replays_in_a_cuda_graph(torch):
 
     step(caches.clone())
     graph, twin = torch.cuda.CUDAGraph(), caches.clone()
-    with torch.cuda.graph(graph):
+    with capture_into(graph):
         out = step(caches)
     lengths += 7
     graph.replay()

@@ -14,6 +14,7 @@ from ..support import (
     attend,
     attend_with_kvcache,
     bfloat16,
+    capture_into,
     check_kvcache,
     check_varlen,
     int32,
@@ -97,7 +98,7 @@ def test_a_cuda_graph_replays_while_the_lengths_change(torch, monkeypatch, page_
     host["cache_seqlens"] = int32([0, 1, 2])
     call = {name: to_torch(x) for name, x in host.items()}
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with capture_into(graph):
         out = numba_fa.attention_with_kvcache(**call, causal=True)
     for lengths in [0, 1, 2], [4095, 15, 700], [3, 16, 2048]:
         host["cache_seqlens"] = int32(lengths)

@@ -18,6 +18,13 @@ def skip_unless_gpu_runs(kernel):
         pytest.skip(f'"{kernel}" does not run on {gpu}')
 
 
+def capture_into(graph, stream=None):
+    """Strict about this thread alone. JAX, once used, polls its streams from another every 5 s."""
+    import torch
+
+    return torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
+
+
 class OnGpu:
     """A CuPy copy of a NumPy view and all that lies between its elements, aligned like it."""
 
