@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -12,6 +13,7 @@ from .support import skip_unless_gpu_runs
 # The processes of one run share a GPU, and JAX would otherwise claim most of it.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.pop("TQDM_DISABLE", None)  # a test reads autotune's progress bar
+gc.set_threshold(200_000)  # Numba and the simulator make millions of objects that stay a while
 
 settings.register_profile(
     "seeded",
