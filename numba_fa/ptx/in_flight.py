@@ -23,16 +23,17 @@ class InFlight:
 
     def __init__(self, registers: Registers, count: int, may_read: bool) -> None:
         self._owner = _owner(registers)
-        start = (_address(registers) - _address(self._owner)) // registers.itemsize
+        self._loans = _loans(self._owner)
+        start = _first_index(registers, self._owner)
         self._loan = _Loan(start, start + count, may_read, running.thread.place())
-        _loans(self._owner).append(self._loan)
+        self._loans.append(self._loan)
         for array in self._owner, registers:
             if type(array) is RegisterArray:
                 array.__class__ = _Guarded
 
     def finish(self) -> None:
-        _loans(self._owner).remove(self._loan)
-        if not _loans(self._owner):
+        self._loans.remove(self._loan)
+        if not self._loans:
             self._owner.__class__ = RegisterArray  # at full speed again
 
 
@@ -91,8 +92,11 @@ def _used(value: Any, writes: bool) -> Any:
     return np.asarray(value)
 
 
-def _address(array: Registers) -> int:
-    return array.__array_interface__["data"][0]
+def _first_index(part: Registers, owner: Registers) -> int:
+    if part.size == owner.size:  # as an accumulator is; NumPy is slow to tell an address
+        return 0
+    part_at, owner_at = (x.__array_interface__["data"][0] for x in (part, owner))
+    return (part_at - owner_at) // part.itemsize
 
 
 def _owner(array: Any) -> Any:

@@ -109,9 +109,10 @@ class Block:
                 guilty.coroutine.throw(SimulationError(message))
         finally:
             for thread in threads:
-                thread.coroutine.throw()  # a waiting greenlet in a cycle would never be freed
+                thread.end()
             for warp in self._warps:
                 self._settle_counts(warp)
+                warp.lanes.clear()  # with no cycle left, the block is freed without a collection
 
     def _run_warps(self) -> None:
         last = -1

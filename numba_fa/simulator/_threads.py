@@ -57,6 +57,10 @@ class SimulatedThread:
         running.thread = self
         self.coroutine.switch()
 
+    def end(self) -> None:
+        self.coroutine.throw()  # a waiting greenlet in a cycle would never be freed
+        self._callers.clear()
+
     def place(self) -> Place:
         return Place.of(sys._getframe(1) if running.thread is self else self.coroutine.gr_frame)
 
