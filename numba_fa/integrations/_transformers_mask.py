@@ -102,7 +102,8 @@ for _name in (
 
 
 def implied_mask(causal: bool, window: int | None, shape: tuple[int, int, int, int]) -> Mask:
-    band = Band(causal, None if window is None else window - 1)
+    # A two-sided window always comes as a mask. DiffusionGemma names one that it must not apply.
+    band = Band(causal, window - 1 if causal and window is not None else None)
     return Mask(shape, {}, band, band.keywords())  # no model sees it, so it needs no recipe
 
 

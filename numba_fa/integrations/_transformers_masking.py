@@ -22,6 +22,7 @@ def make_mask(
     dtype: Any = torch.float32,
     device: Any = "cpu",
     use_vmap: bool = False,
+    config: Any = None,
     **hints: Any,
 ) -> Mask | None:
     """The offsets are the positions of the first query and key, and `attention_mask` the padding.
@@ -66,7 +67,8 @@ def make_mask(
             padding = _read_padding(real)
 
     if band == Band(causal=False):
-        if allow_is_bidirectional_skip and not padding:
+        # Without a mask, the layers of a decoder that is told to look both ways may stay causal.
+        if allow_is_bidirectional_skip and not padding and getattr(config, "is_causal", True):
             return None
         keywords = padding
     elif is_step and (isinstance(first, torch.Tensor) or not allow_is_causal_skip):

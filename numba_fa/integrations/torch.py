@@ -70,7 +70,7 @@ def scaled_dot_product_attention(
     if not is_usual:
         query, key, value = _broadcast(query, key, value, enable_gqa)
     if attn_mask is not None:
-        _check_mask_shape(attn_mask, (*query.shape[:-1], key.shape[-2]))
+        _check_mask_shape("attn_mask", attn_mask, (*query.shape[:-1], key.shape[-2]))
         attn_mask = autocast(_unexpanded(attn_mask)) if autocasts else _unexpanded(attn_mask)
         if attn_mask.dtype not in (torch.bool, torch.float32, query.dtype):
             raise TypeError(
@@ -195,11 +195,11 @@ def _check_dense(name: str, x: Any) -> None:
         )
 
 
-def _check_mask_shape(mask: Any, scores: tuple[int, ...]) -> None:
+def _check_mask_shape(name: str, mask: Any, scores: tuple[int, ...]) -> None:
     pairs = zip(mask.shape[::-1], scores[::-1], strict=False)
     if mask.ndim > len(scores) or any(size != 1 and size != full for size, full in pairs):
         raise ValueError(
-            f"attn_mask is {tuple(mask.shape)}; use a shape that broadcasts to the scores' {scores}"
+            f"{name} is {tuple(mask.shape)}; use a shape that broadcasts to the scores' {scores}"
         )
 
 

@@ -9,6 +9,7 @@ from .. import attention, attention_varlen
 from ._autocast import autocast
 from ._transformers_mask import Mask, implied_mask
 from ._transformers_masking import make_mask
+from .torch import _check_mask_shape
 
 __all__ = ["register"]
 
@@ -43,7 +44,7 @@ def _attend(
     """Takes (batch, heads, seq, head_dim), and returns a contiguous (batch, seq, heads, head_dim).
 
     As in eager attention, a mask holds the causality and the window, so `is_causal` and
-    `sliding_window` count only where there is none.
+    `sliding_window` count only where there is none. A layer that is not causal then sees every key.
     """
     for name in others:
         if name in _REFUSED and others[name] is not None and others[name] is not False:
@@ -68,6 +69,7 @@ def _attend(
         _check_flattened(cu_seq_lens_q, cu_seq_lens_k, batch)
     if type(mask) is not Mask or mask.shape != shape or mask.additive is not None:
         values = mask.tensor() if type(mask) is Mask else mask
+        _check_mask(values, (*query.shape[:3], shape[3]))
         options["mask" if values.dtype == torch.bool else "bias"] = values
     elif is_flattened and mask.band is not None and position_bias is None:
         q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
@@ -90,6 +92,12 @@ def _attend(
         return attention(query, key, value, layout="bhsd", **options).transpose(1, 2), None
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     return attention(q, k, v, **options), None
+
+
+def _check_mask(mask: Any, scores: tuple[int, ...]) -> None:
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise TypeError(f"attention_mask is {mask.dtype}; use bool, or floats to add to the scores")
+    _check_mask_shape("attention_mask", mask, scores)
 
 
 def _check_flattened(cu_seq_lens_q: Any, cu_seq_lens_k: Any, batch: int) -> None:

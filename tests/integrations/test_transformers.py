@@ -261,6 +261,25 @@ def test_a_decoder_can_look_both_ways(device, calls, kind, changes, padding):
 
 
 @simulated
+def test_a_config_that_looks_both_ways_outranks_a_causal_layer(device, calls):
+    """StableLM does not pass `is_causal` on to its layers."""
+    assert_same_logits(decoders(device, "stablelm", is_causal=False), **batch(device))
+    assert not masks_in(calls)
+
+
+@simulated
+def test_a_canvas_sees_past_its_layers_window(device):
+    """DiffusionGemma's decoder gets no mask, yet names the window of its cache."""
+    text = DECODER | {"num_hidden_layers": 2, "global_head_dim": 8, "sliding_window": 3}
+    text |= {"num_experts": 1, "top_k_experts": 1, "moe_intermediate_size": 8}
+    vision = {"hidden_size": 8, "num_hidden_layers": 0, "position_embedding_size": 1}
+    sizes = {"text_config": text, "vision_config": vision, "canvas_length": 6}
+    tokens = batch(device)["input_ids"][:1]
+    models = pair(device, "diffusion_gemma", "AutoModel", **sizes)
+    assert_same_logits(models, input_ids=tokens, decoder_input_ids=tokens)
+
+
+@simulated
 def test_chunked_attention(device):
     sizes = {"attention_chunk_size": 3, "intermediate_size_mlp": 16, "moe_layers": []}
     assert_same_logits(decoders(device, "llama4_text", **sizes), **batch(device, "left"))
@@ -353,6 +372,7 @@ def test_autocast_gives_the_inputs_one_dtype(device, calls):
         ({"output_attentions": True}, "output_attentions was given"),
         ({"head_mask": torch.ones(1, 2)}, "head_mask was given"),
         ({"indices": torch.ones(2, 6, 1)}, "indices was given"),
+        ({"attention_mask": torch.ones(2, 1, 6, 5)}, r"attention_mask is \(2, 1, 6, 5\)"),
         ({"cu_seq_lens_q": torch.tensor([0, 6])}, "cu_seq_lens_k is None"),
         (dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], torch.tensor([0, 6])), "batch of 2"),
     ],
@@ -360,6 +380,12 @@ def test_autocast_gives_the_inputs_one_dtype(device, calls):
 def test_refusals(device, keywords, message):
     with pytest.raises(ValueError, match=message):
         decoders(device)[0](**batch(device), **keywords)
+
+
+@simulated
+def test_a_4d_mask_of_integers_is_refused(device):
+    with pytest.raises(TypeError, match=r"attention_mask is torch\.int64"):
+        decoders(device)[0](**batch(device), attention_mask=torch.ones(2, 1, 6, 6).long())
 
 
 @pytest.mark.parametrize("backend", [pytest.param("cuda", marks=pytest.mark.gpu)])
