@@ -49,7 +49,7 @@ def flash_lse(lse: Any) -> Any:
 
 
 def flag(name: str, value: Any) -> bool:
-    if value not in (True, False, None):
+    if getattr(value, "ndim", 0) or value not in (True, False, None):
         raise TypeError(f"{name} is {value!r}; use True or False")
     return bool(value)
 

@@ -192,17 +192,24 @@ def flash_attn_with_kvcache(
         # Queries that all see the same keys also share a position.
         q = rotary.apply(q, lengths, advances=options["causal"] or options["window"] is not None)
         k = rotary.apply(k, lengths, advances=True)
-    result = attention_with_kvcache(
-        q,
-        cache.k,
-        cache.v,
-        cache_seqlens=lengths,
-        k=k,
-        v=v,
-        block_table=cache.block_table,
-        key_range=cache.key_range,
-        num_splits=num_splits or None,
-        return_lse=return_lse,
-        **options,
-    )
+    try:
+        result = attention_with_kvcache(
+            q,
+            cache.k,
+            cache.v,
+            cache_seqlens=lengths,
+            k=k,
+            v=v,
+            block_table=cache.block_table,
+            key_range=cache.key_range,
+            num_splits=num_splits or None,
+            return_lse=return_lse,
+            **options,
+        )
+    except ValueError as error:  # it checks the values of these two under other names
+        if cache_batch_idx is not None and str(error).startswith("block_table"):
+            raise ValueError(f"cache_batch_idx picks each row as a page, and {error}") from None
+        if cache_leftpad is not None and str(error).startswith("key_range"):
+            raise ValueError(f"cache_leftpad gives each first key, and {error}") from None
+        raise
     return (result[0], _arguments.flash_lse(result[1])) if return_lse else result
