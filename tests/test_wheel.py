@@ -57,6 +57,8 @@ def test_the_demo_runs_where_only_the_wheel_and_what_it_requires_are_installed(w
     refused = run(tmp_path / "bin" / "numba-fa", "compile", "--arch", "sm_90", "--head-dim", "8")
     assert refused.returncode == 1
     assert re.fullmatch(r"numba-fa: compiling needs numba, .*pip install.*\n", refused.stderr)
+    for source in '".[cu12]"', '.whl[cu12]"', "[cu12] @ git+":  # there may be no checkout
+        assert source in refused.stderr
 
 
 def lend(name, packages):

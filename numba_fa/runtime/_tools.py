@@ -6,9 +6,11 @@ from functools import cache
 from importlib import metadata, util
 from pathlib import Path
 
+# The package is on no index, so each command has to name its source.
 INSTALL_HINT = (
-    'in a checkout of numba_fa, run `pip install ".[cu12]"`, '
-    'or `pip install ".[cu13]"` if your other GPU libraries use CUDA 13'
+    'install numba_fa with its extra, by `pip install ".[cu12]"` in a checkout, '
+    '`pip install "FILE.whl[cu12]"` or `pip install "numba_fa[cu12] @ git+URL"`; '
+    "use cu13 instead if your other GPU libraries use CUDA 13"
 )
 
 # CUDA 12's wheels carry a suffix, and keep NVVM in the nvcc wheel.
