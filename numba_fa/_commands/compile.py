@@ -67,7 +67,7 @@ def run(*, arch: list[str] | None, jobs: int | None, dry_run: bool, **options: A
     given = {name: value for name, value in options.items() if value is not None}
     workloads = _workloads(**_DEFAULTS | given)
     gpus = [_named_gpu(name) for name in arch] if arch else _gpus_here()
-    planned = (x for gpu in gpus for workload in workloads for x in orders_for(workload, gpu))
+    planned = (x for gpu in gpus for workload in workloads for x in _plan(workload, gpu))
     cached = {order: is_cached(order) for order in dict.fromkeys(planned)}
 
     missing = [order for order, is_there in cached.items() if not is_there]
@@ -78,6 +78,25 @@ def run(*, arch: list[str] | None, jobs: int | None, dry_run: bool, **options: A
     if not dry_run:
         _compile(missing, jobs)
     return 0
+
+
+def _plan(workload: Workload, gpu: Gpu) -> list[Order]:
+    try:
+        return orders_for(workload, gpu)
+    except ValueError as error:  # its advice is about a config, which this command does not take
+        reason = str(error).removeprefix("config: ").partition("; use ")[0]
+        options = {
+            "arch": "sm_{}{}".format(*gpu.capability),
+            "dtype": workload.dtype,
+            "head-dim": ":".join(map(str, dict.fromkeys(workload.head_dims))),
+            "form": workload.form,
+            "features": workload.features,
+            "kernel": workload.kernel or "auto",
+        }
+        words = " ".join(f"--{name} {value}" for name, value in options.items())
+        raise ValueError(
+            f"cannot compile for {words}: {reason}; change one of these options"
+        ) from error
 
 
 def _compile(orders: list[Order], jobs: int | None) -> None:

@@ -94,6 +94,12 @@ def test_says_which_combinations_do_not_exist(listing):
         ("--jobs 0", "--jobs is 0"),
         ("--kernel wgmma", "runs on sm_90 only"),
         ("--kernel mma --dtype float32", "takes float16 or bfloat16"),
+        (
+            "--kernel auto wgmma --head-dim 8:4",
+            "--arch sm_80 --dtype float16 --head-dim 8:4 --form dense --features none "
+            '--kernel wgmma: kernel "wgmma" runs on sm_90 only, and the GPU is A100 (sm_80); '
+            "change one of these options\n",
+        ),
     ],
 )
 def test_refuses(arguments, complaint, compiles, capsys, folder):
