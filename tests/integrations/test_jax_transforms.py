@@ -517,6 +517,8 @@ with jax.set_mesh(jax.make_mesh((2,), ("batch",), (jax.sharding.AxisType.Explici
     out, gradients = to_numpy(jax.jit(with_gradients(sharded))(*arrays, bias))
     with pytest.raises(ValueError, match="inside jax.shard_map"):
         jax.jit(attend)(*arrays[1:], bias)
+    with pytest.raises(ValueError, match="q is sharded as .*inside jax.shard_map"):
+        jax.jit(jax.vmap(lambda x: attend(x[:, 0], x[:, 0], x[:, 0], None)))(arrays[1])
 assert_accurate(out, q, k, v, bias=bias)
 assert_accurate_gradients(gradients, q, q, k, v, bias=bias, return_dbias=True)
 """

@@ -14,6 +14,7 @@ from .._extra_checks import summary_key
 from .._options import Options, check_flag
 from ._gradients import differentiable
 from ._operations import Backward, Forward, Merge, Operation, Summarise
+from ._primitive import refuse_sharded
 
 
 def attend_traced(
@@ -80,8 +81,7 @@ def _operand(name: str, array: Any) -> Any:
             f"{name} is a {type(array).__name__}, but JAX is tracing this call; "
             "pass a JAX or NumPy array"
         )
-    if any(spec := jax.typeof(array).sharding.spec):
-        raise ValueError(f"{name} is sharded as {spec}; make the call inside jax.shard_map")
+    refuse_sharded(name, array)
     return key_words(array) if name == "seed" else array
 
 

@@ -25,6 +25,11 @@ def run(operation: Operation, *arrays: Any) -> tuple[Any, ...]:
     return tuple(_primitive.bind(*arrays, operation=operation))
 
 
+def refuse_sharded(name: str, array: Any) -> None:
+    if any(spec := jax.typeof(array).sharding.spec):
+        raise ValueError(f"{name} is sharded as {spec}; make the call inside jax.shard_map")
+
+
 def _result_types(*types: Any, operation: Operation) -> list[Any]:
     """They vary over the same axes of a `shard_map` as the arrays."""
     whole = types[0].sharding.update(spec=jax.sharding.PartitionSpec())
@@ -72,6 +77,7 @@ def _map(given: Sequence[Any], axes: Sequence[int | None], *, operation: Operati
         if axis is None:
             shared[name] = array
         else:
+            refuse_sharded(name, array)  # the call itself could not see the mapped axis
             mapped[name] = jax.numpy.moveaxis(array, axis, 0)
 
     def run_one(entry: dict[str, Any]) -> tuple[Any, ...]:
