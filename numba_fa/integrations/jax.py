@@ -52,7 +52,6 @@ def dot_product_attention(
         )
     rows = jnp.asarray(query).shape[:-1]
     q, k, v = _four_axes("query", query), _four_axes("key", key), _four_axes("value", value)
-    q, scale = _scaled(q, scale)
     (batch, queries), keys = q.shape[:2], k.shape[1]
     if bias is not None and not jnp.issubdtype((bias := jnp.asarray(bias)).dtype, jnp.inexact):
         bias = bias.astype(jnp.float32)
@@ -61,7 +60,12 @@ def dot_product_attention(
         ends = _lengths("key_value_seq_lengths", key_value_seq_lengths, batch).clip(0, keys)
         key_range = jnp.stack([jnp.zeros_like(ends), ends], axis=1)
     if query_seq_lengths is not None:
-        query_seq_lengths = _lengths("query_seq_lengths", query_seq_lengths, batch)
+        ends = _lengths("query_seq_lengths", query_seq_lengths, batch)
+        is_real = jnp.arange(queries, dtype=ends.dtype)[None, :, None] < ends[:, None, None]
+        # The kernels compute padded queries too, and a NaN in one would reach every gradient.
+        q = jnp.where(is_real[..., None], q, jnp.zeros((), q.dtype))
+        bias = None if bias is None else _without_padding(bias, is_real[:, None])
+    q, scale = _scaled(q, scale)
 
     out, lse = attention(
         q,
@@ -76,7 +80,6 @@ def dot_product_attention(
     )
     residual = jax.lax.stop_gradient(lse).mT
     if query_seq_lengths is not None:
-        is_real = jnp.arange(queries)[None, :, None] < query_seq_lengths[:, None, None]
         out = jnp.where(is_real[..., None], out, 0)
         residual = jnp.where(is_real, residual, -jnp.inf)
     out = out.reshape(*rows, out.shape[-1])
@@ -99,13 +102,23 @@ def _lengths(name: str, lengths: Any, batch: int) -> Any:
     return lengths
 
 
+def _without_padding(bias: Any, is_real: Any) -> Any:
+    """With zeros in the rows that no real query reads. It keeps its shape, and so its size."""
+    shape = (1,) * (4 - bias.ndim) + bias.shape
+    if bias.ndim > 4 or any(shape[axis] not in (1, is_real.shape[axis]) for axis in (0, 2)):
+        return bias  # for `attention` to refuse
+    is_read = is_real.any([axis for axis in (0, 2) if shape[axis] == 1], keepdims=True)
+    return jnp.where(is_read.reshape(is_read.shape[4 - bias.ndim :]), bias, 0)
+
+
 def _scaled(q: Any, scale: Any) -> tuple[Any, Any]:
     """The kernels need their scale beforehand, so one that is being traced goes into q."""
     if getattr(scale, "shape", None) != ():
         return q, scale
     if not isinstance(scale, jax.core.Tracer):
         return q, float(scale)
-    return (q.astype(jnp.promote_types(q.dtype, "float32")) * scale).astype(q.dtype), 1.0
+    real = jnp.float64 if q.dtype == jnp.float64 else jnp.float32
+    return (q.astype(real) * scale.astype(real)).astype(q.dtype), 1.0
 
 
 def _band(is_causal: bool, size: Any, surplus_keys: int) -> dict[str, Any]:

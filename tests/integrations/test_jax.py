@@ -93,6 +93,18 @@ def test_gradients_with_grouped_heads_a_bias_and_lengths():
     assert_close(found, ((out, residual.at[1, 2:].set(-np.inf)), gradients))
 
 
+@pytest.mark.parametrize("bias_batch", [1, 2])
+def test_what_padded_queries_hold_reaches_no_gradient(bias_batch):
+    (q, k, v), bias = qkv(batch=2), random_floats(bias_batch, 1, 4, 6)
+    dout, lengths = random_floats(*q.shape, seed=1), int32([3, 2])
+    ours_step, their_step = (
+        jax.jit(with_gradients(partial(f, query_seq_lengths=lengths))) for f in (ours, theirs)
+    )
+    expected = to_numpy(their_step(dout, q, k, v, bias))
+    q[0, 3:] = q[1, 2:] = bias[0, :, 3:] = bias[1:, :, 2:] = np.nan
+    assert_close(ours_step(dout, q, k, v, bias), expected)
+
+
 def test_a_query_that_sees_no_key_gets_zeros():
     out, residual = ours(*qkv(), key_value_seq_lengths=int32([0]), return_residual=True)
     assert not out.any()
@@ -119,6 +131,7 @@ def test_training_in_bfloat16(backend):
         ({"query_seq_lengths": int32([1, 2])}, r"query_seq_lengths is \(2,\)"),
         ({"key_value_seq_lengths": np.float32([1])}, "key_value_seq_lengths is float32"),
         ({"mask": np.ones((4, 6), np.float32)}, "mask is float32"),
+        ({"bias": random_floats(3, 6), "query_seq_lengths": int32([1])}, r"bias is \(3, 6\)"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(options, message):
@@ -128,6 +141,11 @@ def test_what_cannot_be_honoured_is_refused(options, message):
 
 def test_a_traced_scale():
     assert_close(*(jax.jit(f)(*qkv(), scale=0.3) for f in (ours, theirs)))
+
+
+def test_a_traced_scale_of_another_dtype_under_strict_promotion():
+    with jax.numpy_dtype_promotion("strict"):
+        assert jax.eval_shape(ours, *qkv(), scale=np.float16(0.3)).dtype == np.float32
 
 
 def test_five_axes_are_refused():
