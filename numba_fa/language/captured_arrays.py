@@ -92,6 +92,12 @@ class ArrayView:
 
     # Python and NumPy would otherwise make something of these, which a GPU does not.
     __bool__ = __eq__ = __ne__ = __iter__ = __array__ = _needs_index
+    # Python refuses these itself, but without saying what to do.
+    __lt__ = __le__ = __gt__ = __ge__ = __neg__ = __abs__ = __invert__ = _needs_index
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = __rpow__ = _needs_index
+    __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _needs_index
+    __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = _needs_index
+    __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _needs_index
 
     def __setitem__(self, index: Any, value: Any) -> None:
         raise TypeError("a captured array is read-only")

@@ -221,6 +221,9 @@ def writes(score, batch, head, q, k):
         (lambda s, b, h, q, k: TABLE[q, k / 2], "score_mod", "must be an integer"),
         (lambda s, b, h, q, k: TABLE[q, :], "score_mod", "must be an integer"),
         (lambda b, h, q, k: TABLE[q] == 0, "mask_mod", "one element"),
+        (lambda b, h, q, k: k < TABLE[q], "mask_mod", "one element"),
+        (lambda b, h, q, k: k - TABLE[q] > 0, "mask_mod", "one element"),
+        (lambda s, b, h, q, k: -TABLE[q], "score_mod", "one element"),
         (writes, "score_mod", "read-only"),
     ],
 )
