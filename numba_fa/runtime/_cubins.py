@@ -61,7 +61,7 @@ def compiler_required() -> Iterator[None]:
     except Exception as error:
         problem = str(error).strip().partition("\n")[0]
         if type(error).__name__ == "CCSupportError":
-            advice = 'for a GPU before sm_75, `pip install ".[cu12]"`'
+            advice = "for a GPU before sm_75, install numba_fa with its cu12 extra"
             raise RuntimeError(f"{problem} This CUDA cannot compile for it: {advice}") from error
         if isinstance(error, ImportError) or type(error).__name__ in _MISSING_LIBRARY_ERRORS:
             message = f"numba_fa lacks a part of the CUDA compiler ({problem}): {INSTALL_HINT}"

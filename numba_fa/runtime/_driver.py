@@ -42,7 +42,7 @@ def why_no_device() -> str | None:
     if checked(driver.cuDriverGetVersion()) // 1000 < needed:
         return (
             f"the driver supports CUDA {driver_version()}, and the GPU libraries are for CUDA "
-            f'{needed}: update the driver, or `pip install ".[cu12]"` for one that supports CUDA 12'
+            f"{needed}: update the driver, or for CUDA 12 install numba_fa with its cu12 extra"
         )
     return None
 
