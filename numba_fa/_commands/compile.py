@@ -86,7 +86,7 @@ def _plan(workload: Workload, gpu: Gpu) -> list[Order]:
     except ValueError as error:  # its advice is about a config, which this command does not take
         reason = str(error).removeprefix("config: ").partition("; use ")[0]
         options = {
-            "arch": "sm_{}{}".format(*gpu.capability),
+            "arch": gpu.architecture,
             "dtype": workload.dtype,
             "head-dim": ":".join(map(str, dict.fromkeys(workload.head_dims))),
             "form": workload.form,
