@@ -63,6 +63,11 @@ def compiler_required() -> Iterator[None]:
         if type(error).__name__ == "CCSupportError":
             advice = "for a GPU before sm_75, install numba_fa with its cu12 extra"
             raise RuntimeError(f"{problem} This CUDA cannot compile for it: {advice}") from error
+        if "newer version of nvJitLink" in str(error):  # its status is only "internal error"
+            raise RuntimeError(
+                "CUDA's linker, nvJitLink, is older than its compiler, as installing PyTorch can "
+                f"leave it. To bring them into line, {INSTALL_HINT}"
+            ) from error
         if isinstance(error, ImportError) or type(error).__name__ in _MISSING_LIBRARY_ERRORS:
             message = f"numba_fa lacks a part of the CUDA compiler ({problem}): {INSTALL_HINT}"
             raise RuntimeError(message) from error

@@ -14,7 +14,7 @@ from numba_fa.api._checks import check_request
 from numba_fa.api._options import Options
 from numba_fa.language.types import Float32, Float32Pointer, Int32, Int64
 from numba_fa.runtime._arguments import ArgumentPacker
-from numba_fa.runtime._cubins import get_cubin
+from numba_fa.runtime._cubins import compiler_required, get_cubin
 
 from ..probes import Probe
 
@@ -94,6 +94,12 @@ def test_a_missing_compiler_names_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "numba_fa.runtime._compile", None)
     with pytest.raises(RuntimeError, match=r'pip install "\.\[cu12\]"'):
         get_cubin(print, Probe(), (8, 0))
+
+
+def test_a_linker_older_than_the_compiler_names_the_install_command():
+    log = "ERROR 4 in nvvmAddNVVMContainerToProgram, may need newer version of nvJitLink library"
+    with pytest.raises(RuntimeError, match=r"older than its.*pip install"), compiler_required():
+        raise Exception(f"ERROR_INTERNAL (6)\nnvJitLink error log: {log}")
 
 
 @pytest.mark.compiler
