@@ -12,6 +12,8 @@ from .support import skip_unless_gpu_runs
 
 # The processes of one run share a GPU, and JAX would otherwise claim most of it.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# They share the cores too. With a BLAS thread on each core in each, the reference crawls.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.pop("TQDM_DISABLE", None)  # a test reads autotune's progress bar
 gc.set_threshold(200_000)  # Numba and the simulator make millions of objects that stay a while
 
