@@ -19,7 +19,7 @@ def skip_unless_gpu_runs(kernel):
 
 
 def capture_into(graph, stream=None):
-    """Strict about this thread alone. JAX, once used, polls its streams from another every 5 s."""
+    """Strict about this thread alone. JAX, once used, spoils a global capture every 5 s."""
     import torch
 
     return torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
