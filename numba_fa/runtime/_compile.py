@@ -8,16 +8,12 @@ from ..language import _numba  # first: it makes numba-cuda importable under Num
 from ..language._numba.user_functions import short_errors
 from ..language.declarations import Config, Kernel
 from ._cubins import Compiled
+from ._linker import link
 
 # isort: split
-from cuda.bindings import nvjitlink
-from cuda.core import Linker, LinkerOptions, ObjectCode
 from numba import cuda
 from numba.cuda import types
 from numba.cuda.core.compiler_lock import global_compiler_lock
-
-# The linker's own cache would hold a second copy of each cubin, and it calls into the driver.
-_LINKER_CACHES_SINCE = 12, 5
 
 
 def compile_cubin(kernel: Kernel, config: Config, capability: tuple[int, int]) -> Compiled:
@@ -41,16 +37,8 @@ def compile_cubin(kernel: Kernel, config: Config, capability: tuple[int, int]) -
             cc=target,
             **_options(config),
         )
-    # Link-time optimisation inlines the instructions. Without it, fragments leave the registers.
-    options = LinkerOptions(
-        arch="sm_" + "".join(map(str, target)),
-        link_time_optimization=True,
-        ptxas_options="-v",
-        no_cache=nvjitlink.version() >= _LINKER_CACHES_SINCE,
-    )
-    linker = Linker(ObjectCode.from_ltoir(code), *instructions, options=options)
-    cubin = bytes(linker.link("cubin").code)
-    return Compiled(cubin, linker.get_info_log().replace("\0", ""))
+    parts = [code, *(instruction.code for instruction in instructions)]
+    return Compiled(*link([bytes(part) for part in parts], "sm_" + "".join(map(str, target))))
 
 
 def jit_kernel(kernel: Kernel, config: Config, device: int) -> tuple[Any, Any]:

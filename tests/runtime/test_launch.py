@@ -99,7 +99,7 @@ def test_a_missing_compiler_names_the_install_command(monkeypatch):
 def test_a_linker_older_than_the_compiler_names_the_install_command():
     log = "ERROR 4 in nvvmAddNVVMContainerToProgram, may need newer version of nvJitLink library"
     with pytest.raises(RuntimeError, match=r"older than its.*pip install"), compiler_required():
-        raise Exception(f"ERROR_INTERNAL (6)\nnvJitLink error log: {log}")
+        raise RuntimeError(f"CUDA's linker failed with ERROR_INTERNAL (6)\n{log}")
 
 
 @pytest.mark.compiler

@@ -1,0 +1,72 @@
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from numba_fa.kernels.copy import CopyConfig, copy_rows
+from numba_fa.runtime._cubins import compiler_required
+
+pytestmark = pytest.mark.compiler
+
+
+def compile_copy():
+    from numba_fa.runtime._compile import compile_cubin
+
+    return compile_cubin(copy_rows, CopyConfig.for_bytes(2, 2), (8, 0))
+
+
+def link_rubbish():
+    from numba_fa.runtime._linker import link
+
+    return link([b"not LTO IR"], "sm_80")
+
+
+@pytest.fixture
+def at_start_up(tmp_path, monkeypatch):
+    """Gives the linker's process some code to run first."""
+    monkeypatch.syspath_prepend(tmp_path)
+    return (tmp_path / "sitecustomize.py").write_text
+
+
+def test_no_thread_of_the_callers_process_links(monkeypatch, at_start_up):
+    from cuda.bindings import nvjitlink
+
+    at_start_up("print('noise', end='')")
+    monkeypatch.delattr(nvjitlink, "create")
+    with ThreadPoolExecutor(1) as other_thread:
+        results = compile_copy(), other_thread.submit(compile_copy).result()
+    for cubin, log in results:
+        assert cubin.startswith(b"\x7fELF")
+        assert "registers" in log
+
+
+@pytest.mark.parametrize(("name", "value"), [("frozen", True), ("executable", "")])
+def test_a_program_with_no_interpreter_links_by_itself(monkeypatch, at_start_up, name, value):
+    at_start_up("import os; os._exit(7)")
+    monkeypatch.setattr(sys, name, value, raising=False)
+    assert compile_copy().cubin.startswith(b"\x7fELF")
+
+
+def test_a_linker_that_dies_is_an_error(at_start_up):
+    at_start_up("import os; os.write(2, b'last words'); os._exit(7)")
+    with pytest.raises(RuntimeError, match="ended with status 7\nlast words"):
+        link_rubbish()
+
+
+def test_a_failed_link_passes_on_the_log():
+    with pytest.raises(RuntimeError, match=r"failed with ERROR_\w+.*\n.*ERROR"):
+        link_rubbish()
+
+
+def test_a_missing_library_names_the_install_command(at_start_up):
+    at_start_up("""
+from cuda.bindings import nvjitlink
+from cuda.pathfinder import DynamicLibNotFoundError
+
+def version():
+    raise DynamicLibNotFoundError("no libnvJitLink")
+
+nvjitlink.version = version
+""")
+    with pytest.raises(RuntimeError, match=r"no libnvJitLink.*pip install"), compiler_required():
+        link_rubbish()
