@@ -1,8 +1,6 @@
 """The CUDA driver: devices, contexts, modules, streams and copies."""
 
-import gc
 import re
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -11,6 +9,7 @@ from typing import Any
 from cuda.bindings import driver
 
 from ..config._gpu import Gpu
+from ._collector import collector_pause
 
 MAX_DYNAMIC_SHARED = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 
@@ -109,33 +108,10 @@ def sparing_any_capture() -> Iterator[None]:
     relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
     before = checked(driver.cuThreadExchangeStreamCaptureMode(relaxed))
     try:
-        with _collector_pause:
+        with collector_pause:
             yield
     finally:
         driver.cuThreadExchangeStreamCaptureMode(before)
-
-
-class _CollectorPause:
-    """Threads share the collector, so only the last to leave restarts it."""
-
-    def __init__(self) -> None:
-        self._lock, self._threads, self._was_on = threading.Lock(), 0, False
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._threads:
-                self._was_on = gc.isenabled()
-                gc.disable()
-            self._threads += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._threads -= 1
-            if self._was_on and not self._threads:
-                gc.enable()
-
-
-_collector_pause = _CollectorPause()
 
 
 def kernel_name(cubin: bytes) -> bytes:

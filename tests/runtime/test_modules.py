@@ -1,6 +1,5 @@
 """Which kernels stay loaded, against a stand-in for the driver."""
 
-import gc
 import weakref
 from collections import deque
 from contextlib import nullcontext
@@ -40,13 +39,3 @@ def test_kernels_beyond_the_permanent_ones_are_unloaded_once_dropped(monkeypatch
         del module
     assert loaded == {0, 1, 7, 48, 49}
     assert _modules.module_of(7, config, 0) is held
-
-
-def test_the_collector_restarts_when_the_last_pause_ends():
-    from numba_fa.runtime._driver import _collector_pause
-
-    with _collector_pause:
-        with _collector_pause:
-            pass
-        assert not gc.isenabled()
-    assert gc.isenabled()

@@ -1,6 +1,7 @@
 """Runs NumPy inputs on either back end."""
 
 import ctypes
+import gc
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ def capture_into(graph, stream=None):
     """Strict about this thread alone. JAX, once used, spoils a global capture every 5 s."""
     import torch
 
+    gc.collect()  # freeing an earlier test's graph would spoil this capture
     return torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
 
 
