@@ -12,8 +12,8 @@ import pickle
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
-
-from cuda.bindings import nvjitlink
+from importlib.util import find_spec
+from pathlib import Path
 
 _RESULT_FOLLOWS = b"numba_fa has linked it\n"  # a site's start-up code may print too
 # The linker's own cache would hold a second copy of each cubin, and it calls into the driver.
@@ -22,25 +22,42 @@ _CACHES_SINCE = 12, 5
 
 def link(parts: Sequence[bytes], architecture: str) -> tuple[bytes, str]:
     """The cubin, and the linker's log."""
-    if not sys.executable or getattr(sys, "frozen", False):  # there is no interpreter to start
+    if not _has_interpreter():
         return _link_here(parts, architecture)
     process = subprocess.run(
         [sys.executable, "-P", __file__],
-        input=pickle.dumps((parts, architecture)),
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        input=pickle.dumps((_folders_of_bindings(), parts, architecture)),
         capture_output=True,
+        start_new_session=True,  # a Ctrl-C is for the caller to act on
     )
     _, has_result, pickled = process.stdout.partition(_RESULT_FOLLOWS)
     if not has_result:
-        messages = process.stderr.decode(errors="replace")
-        raise RuntimeError(f"CUDA's linker ended with status {process.returncode}\n{messages}")
+        raise RuntimeError(
+            f"CUDA's linker, in {sys.executable}, ended with status {process.returncode}\n"
+            + process.stderr.decode(errors="replace")
+        )
     result: tuple[bytes, str] | Exception = pickle.loads(pickled)
     if isinstance(result, Exception):
         raise result
     return result
 
 
+def _has_interpreter() -> bool:
+    """In a frozen program, or one that embeds Python, `sys.executable` is something else."""
+    program = Path(sys.executable or "")
+    is_python = program.name.lower().startswith("python") and not getattr(sys, "frozen", False)
+    return is_python and os.access(program, os.X_OK)
+
+
+def _folders_of_bindings() -> list[str]:
+    """The rest of the caller's path stays behind, since its files could shadow other modules."""
+    specs = map(find_spec, ("cuda.bindings", "cuda.pathfinder"))
+    return [str(Path(spec.origin).parents[2]) for spec in specs if spec and spec.origin]
+
+
 def _link_here(parts: Sequence[bytes], architecture: str) -> tuple[bytes, str]:
+    from cuda.bindings import nvjitlink
+
     # Link-time optimisation inlines the instructions. Without it, fragments leave the registers.
     options = [f"-arch={architecture}", "-lto", "-Xptxas=-v"]
     if nvjitlink.version() >= _CACHES_SINCE:
@@ -70,9 +87,11 @@ def _text(log: bytes) -> str:
 
 
 def _serve() -> None:
+    folders, parts, architecture = pickle.load(sys.stdin.buffer)
+    sys.path[:0] = [folder for folder in folders if folder not in sys.path]
     result: tuple[bytes, str] | Exception
     try:
-        result = _link_here(*pickle.load(sys.stdin.buffer))
+        result = _link_here(parts, architecture)
     except Exception as error:  # the caller explains a missing library by its class
         result = error
     sys.stdout.flush()

@@ -7,6 +7,7 @@ import os
 import pickle
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import threading
 from collections.abc import Generator, Iterator, Sequence
@@ -20,6 +21,7 @@ from ._cubins import Compiled, get_compiled, read_compiled
 _MOST_WORKERS = 16  # each takes about half a gigabyte
 _KERNELS_PER_WORKER = 16  # Numba keeps all that it compiles, so a worker grows
 _RESULT_FOLLOWS = b"numba_fa has compiled it\n"  # Numba's debugging options print on that pipe too
+_START = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as w; w.serve()"
 
 
 class Order(NamedTuple):
@@ -93,8 +95,7 @@ class _Worker:
         # A pipe that no one reads would fill up.
         self._messages = tempfile.TemporaryFile()  # noqa: SIM115 - see `close`
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve()"],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            [sys.executable, "-P", "-c", _START, *_search_path()],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._messages,
@@ -124,6 +125,11 @@ class _Worker:
     def close(self) -> None:
         with suppress(BrokenPipeError), self._messages, self._process:
             self.kill()
+
+
+def _search_path() -> list[str]:
+    """This process's, after the standard library, which a script's `types.py` would shadow."""
+    return [sysconfig.get_path("stdlib"), *(x for x in sys.path if isinstance(x, str))]
 
 
 def serve() -> None:

@@ -1,4 +1,5 @@
 import sys
+import venv
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -24,7 +25,7 @@ def link_rubbish():
 @pytest.fixture
 def at_start_up(tmp_path, monkeypatch):
     """Gives the linker's process some code to run first."""
-    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     return (tmp_path / "sitecustomize.py").write_text
 
 
@@ -40,7 +41,32 @@ def test_no_thread_of_the_callers_process_links(monkeypatch, at_start_up):
         assert "registers" in log
 
 
-@pytest.mark.parametrize(("name", "value"), [("frozen", True), ("executable", "")])
+def test_the_callers_own_modules_do_not_reach_the_linker(tmp_path, monkeypatch):
+    compile_copy()  # which imports all that this process needs
+    for name in "types", "random", "cuda":
+        (tmp_path / f"{name}.py").write_text("raise SystemExit(3)")
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path, None])
+    assert compile_copy().cubin.startswith(b"\x7fELF")
+
+
+def test_bindings_that_only_the_callers_path_holds_are_found(tmp_path, monkeypatch):
+    venv.create(tmp_path, symlinks=True)
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "bin" / "python"))
+    with pytest.raises(RuntimeError) as caught:  # from the linker, or from the search for it
+        link_rubbish()
+    assert "nvjitlink" in str(caught.value).lower()
+
+
+def test_the_linker_gets_none_of_the_terminals_signals(at_start_up):
+    at_start_up("import os; os._exit(5 if os.getpgrp() == os.getpid() else 6)")
+    with pytest.raises(RuntimeError, match="status 5"):
+        link_rubbish()
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("frozen", True), *(("executable", x) for x in ("", None, "/bin/false", "/gone/python3"))],
+)
 def test_a_program_with_no_interpreter_links_by_itself(monkeypatch, at_start_up, name, value):
     at_start_up("import os; os._exit(7)")
     monkeypatch.setattr(sys, name, value, raising=False)

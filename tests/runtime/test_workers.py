@@ -40,7 +40,7 @@ def compile_cubin(kernel, config, capability):
 
 sys.modules["numba_fa.runtime._compile"] = types.SimpleNamespace(compile_cubin=compile_cubin)
 """)
-    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("NUMBA_FA_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("NUMBA_ENABLE_CUDASIM", raising=False)
 
@@ -54,6 +54,15 @@ def test_a_worker_takes_several_kernels_and_none_is_left_running(compiler, monke
     for process in first, third:
         with pytest.raises(ChildProcessError):
             os.waitpid(process, os.WNOHANG)
+
+
+def test_the_callers_modules_do_not_shadow_the_standard_library(compiler, tmp_path, monkeypatch):
+    (app := tmp_path / "app").mkdir()
+    for name in "types", "random":
+        (app / f"{name}.py").write_text("raise SystemExit(3)")
+    monkeypatch.syspath_prepend(app)
+    (compiled,) = compile_orders([Order(*KERNELS[0], (8, 0))], 1)
+    assert compiled.cubin == b"\x08\x00"
 
 
 def test_a_worker_that_dies_is_an_error(compiler):
