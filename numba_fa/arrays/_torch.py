@@ -35,6 +35,14 @@ def no_gradient(name: str) -> ValueError:
     )
 
 
+def refuse_transforms(name: str) -> None:
+    if torch._C._are_functorch_transforms_active():
+        raise TypeError(
+            f"{name} is under torch.vmap or another torch.func transform, which numba_fa does not "
+            "support; fold a mapped axis into the batch, and take gradients with torch.autograd"
+        ) from None
+
+
 class Torch(Library):
     has_current_stream = True
     looks_after_graphs = True
@@ -47,6 +55,7 @@ class Torch(Library):
         try:
             address, shape, strides = array.data_ptr(), array.shape, array.stride()
         except RuntimeError as error:
+            refuse_transforms(name)
             raise TypeError(
                 f"{name} has no strided memory ({error}); pass a dense tensor"
             ) from None
@@ -55,6 +64,7 @@ class Torch(Library):
         if array.is_neg():
             raise TypeError(f"{name} is a lazily negated view; pass {name}.resolve_neg()")
         if not address and array.numel():
+            refuse_transforms(name)
             raise TypeError(
                 f"{name} is a {type(array).__name__} with no memory; pass a dense tensor"
             )
@@ -75,7 +85,11 @@ class Torch(Library):
         tensor = (
             like.new_empty(shape) if dtype is like.dtype else like.new_empty(shape, dtype=dtype)
         )
-        return tensor, tensor.data_ptr()
+        try:
+            return tensor, tensor.data_ptr()
+        except RuntimeError:  # a transform wraps new tensors even where the inputs are constants
+            refuse_transforms("the call")
+            raise
 
     def seed(self, like: Any, seed: Seed, device: int, stream: int) -> Any:
         return random_seed(like) if seed.value is None else super().seed(like, seed, device, stream)
