@@ -10,7 +10,7 @@ EMPTY_CONTAINER = r"^(\w+)(?:: .*)? = (?:\{\}|\[\]|(?:set|deque|cache|defaultdic
 
 # Why each stays small. One that is not listed here needs an `lru_cache` with a size.
 KNOWN = {
-    "a single entry": "_backends._warned _driver._may_start_early _tools.compiler_versions "
+    "a single entry": "_backends._warned _tools.compiler_versions "
     "_tools.why_no_gpu declarations._declare",
     "one for each device": "_driver.describe_device _driver.primary_context",
     "one for each dtype, library or block size": "_cupy._dtype _operands._instances "

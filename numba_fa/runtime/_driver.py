@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from cuda.bindings import driver
@@ -135,20 +135,20 @@ def unload_module(module: Any, device: int) -> None:
 
 def launch_early(function: Any, *launch: int) -> tuple[Any, ...]:
     """`cuLaunchKernel`, for a kernel that may start before the last one in its stream has ended."""
-    config = driver.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = launch[:3]
-    config.blockDimX, config.blockDimY, config.blockDimZ = launch[3:6]
-    config.sharedMemBytes, config.hStream, arguments, extra = launch[6:]
-    config.attrs, config.numAttrs = [_may_start_early()], 1
-    return driver.cuLaunchKernelEx(config, function, arguments, extra)
+    return driver.cuLaunchKernelEx(_early_config(*launch[:8]), function, *launch[8:])
 
 
-@cache
-def _may_start_early() -> Any:
+@lru_cache(maxsize=256)  # building one takes some microseconds
+def _early_config(*launch: int) -> Any:
     attribute = driver.CUlaunchAttribute()
     attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     attribute.value.programmaticStreamSerializationAllowed = 1
-    return attribute
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch[:3]
+    config.blockDimX, config.blockDimY, config.blockDimZ = launch[3:6]
+    config.sharedMemBytes, config.hStream = launch[6:]
+    config.attrs, config.numAttrs = [attribute], 1
+    return config
 
 
 def is_capturing(stream: int) -> bool:
