@@ -1,6 +1,7 @@
 """A model of Llama 3 8B's shape in transformers, on "numba_fa" beside "sdpa"."""
 
 import copy
+import gc
 from argparse import Namespace
 from functools import partial
 from typing import Any
@@ -56,7 +57,8 @@ def measure(options: Namespace) -> Results:
         repeaters = {name: repeater_of(model, prompt) for name, model in models.items()}
         if task == "decoding a token":  # cuDNN, if PyTorch picks it, plans anew for each length
             repeaters[_PINNED] = _on_flash_attention(repeater_of(models["sdpa"], prompt))
-        seconds = seconds_per_call(repeaters, torch.cuda.synchronize, span=0.3)
+        gc.collect()  # or the checks' garbage stops one contender for most of a second
+        seconds = seconds_per_call(repeaters, torch.cuda.synchronize, span=1.0)
         figures[task] = {"seconds": seconds, "errors": errors}
     return {"llama": figures, "wrong": wrong, "transformers": transformers.__version__}
 
