@@ -173,6 +173,19 @@ def test_generate_compiles_one_graph_for_all_steps(device):
     assert len(graphs) == 1
 
 
+@pytest.mark.parametrize("backend", [pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_generate_replays_a_cuda_graph(device, monkeypatch):
+    """As it does by default with a static cache. This one is long enough to be split."""
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda x: replays.append(replay(x)))
+    torch.compiler.reset()
+    (ours, eager), inputs = decoders(device), batch(device, "left")
+    options = {"cache_implementation": "static", "max_cache_len": 1024, "disable_compile": False}
+    found = generate(ours, inputs, max_new_tokens=8, **options)
+    assert_close(found.logits, generate(eager, inputs, max_new_tokens=8).logits)
+    assert replays
+
+
 @simulated
 def test_a_padded_forward_compiles(device):
     torch.compiler.reset()
