@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.autograd import forward_ad
 
 from ._layout import HOST, Description, Layout
@@ -35,8 +36,8 @@ def no_gradient(name: str) -> ValueError:
     )
 
 
-def refuse_transforms(name: str) -> None:
-    if torch._C._are_functorch_transforms_active():
+def refuse_transformed(name: str, tensor: Any) -> None:
+    if not torch.compiler.is_compiling() and is_functorch_wrapped_tensor(tensor):
         raise TypeError(
             f"{name} is under torch.vmap or another torch.func transform, which numba_fa does not "
             "support; fold a mapped axis into the batch, and take gradients with torch.autograd"
@@ -51,11 +52,12 @@ class Torch(Library):
         if (array.requires_grad and torch.is_grad_enabled()) or (
             forward_ad._current_level >= 0 and has_tangent(array)  # spares most calls a call
         ):
+            refuse_transformed(name, array)
             raise no_gradient(name)
         try:
             address, shape, strides = array.data_ptr(), array.shape, array.stride()
         except RuntimeError as error:
-            refuse_transforms(name)
+            refuse_transformed(name, array)
             raise TypeError(
                 f"{name} has no strided memory ({error}); pass a dense tensor"
             ) from None
@@ -64,7 +66,7 @@ class Torch(Library):
         if array.is_neg():
             raise TypeError(f"{name} is a lazily negated view; pass {name}.resolve_neg()")
         if not address and array.numel():
-            refuse_transforms(name)
+            refuse_transformed(name, array)
             raise TypeError(
                 f"{name} is a {type(array).__name__} with no memory; pass a dense tensor"
             )
@@ -88,7 +90,7 @@ class Torch(Library):
         try:
             return tensor, tensor.data_ptr()
         except RuntimeError:  # a transform wraps new tensors even where the inputs are constants
-            refuse_transforms("the call")
+            refuse_transformed("the call", tensor)
             raise
 
     def seed(self, like: Any, seed: Seed, device: int, stream: int) -> Any:

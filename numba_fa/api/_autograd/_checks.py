@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ...arrays._torch import has_tangent, no_gradient, refuse_transforms
+from ...arrays._torch import has_tangent, no_gradient, refuse_transformed
 from ...config import KernelConfig
 from .._features import Call
 
@@ -25,10 +25,9 @@ def check_tensors(arrays: dict[str, Any], differentiable: Container[str]) -> Non
                 f"{name} is a {type(array).__name__}, but autograd or torch.compile is recording "
                 "this call; pass a tensor"
             )
+        refuse_transformed(name, array)
         if has_tangent(array) or (_needs_gradient(array) and name not in differentiable):
             raise no_gradient(name)
-        if _needs_gradient(array):
-            refuse_transforms(name)
 
 
 def fits_a_graph(call: Call) -> bool:
