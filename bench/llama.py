@@ -57,7 +57,7 @@ def measure(options: Namespace) -> Results:
         repeaters = {name: repeater_of(model, prompt) for name, model in models.items()}
         if task == "decoding a token":  # cuDNN, if PyTorch picks it, plans anew for each length
             repeaters[_PINNED] = _on_flash_attention(repeater_of(models["sdpa"], prompt))
-        gc.collect()  # or the checks' garbage stops one contender for most of a second
+        gc.collect()  # a full collection takes most of a second, and must not fall in a timing
         seconds = seconds_per_call(repeaters, torch.cuda.synchronize, span=1.0)
         figures[task] = {"seconds": seconds, "errors": errors}
     return {"llama": figures, "wrong": wrong, "transformers": transformers.__version__}
