@@ -25,19 +25,27 @@ class ParameterOffsets:
 
     def __init__(self, config: Config, params: Any) -> None:
         """Work out the offsets from `params`, the struct of any one launch."""
-        kinds: list[Any] = [type(params)]
-        values, self._nested, i = [params], [], 0
-        while i < len(values):  # flatten the struct as Numba does, and note the steps
-            if type(kinds[i]) is MachineType:
-                i += 1
-                continue
-            cls: Any = type(values[i])  # a plain tuple is `Repeated`, or `ABSENT`
-            inner = [None] * len(values[i]) if cls is tuple else machine_types(cls).values()
-            kinds[i : i + 1], values[i : i + 1] = inner, values[i]
-            self._nested.append((slice(i, i + 1), i))
+        values, kinds = [params], dict[int, MachineType]()
+        self._nested: list[int] = []
 
-        sorts = [_MAP if x is TENSOR_MAP else _POINTER if x.is_pointer else _NUMBER for x in kinds]
-        maps, pointers, numbers = ([i for i, x in enumerate(sorts) if x == y] for y in range(3))
+        def flatten(i: int) -> None:
+            """Append a struct's fields to `values`. `kinds` gets their places in Numba's order."""
+            cls: Any = type(values[i])  # a plain tuple is `Repeated`
+            inner = [None] * len(values[i]) if cls is tuple else machine_types(cls).values()
+            self._nested.append(i)
+            values.extend(values[i])
+            for place, kind in enumerate(inner, len(values) - len(inner)):
+                if type(kind) is MachineType:
+                    kinds[place] = kind
+                elif values[place]:  # it is not `ABSENT`
+                    flatten(place)
+
+        flatten(0)
+        sorts = {
+            i: _MAP if x is TENSOR_MAP else _POINTER if x.is_pointer else _NUMBER
+            for i, x in kinds.items()
+        }
+        maps, pointers, numbers = ([i for i in sorts if sorts[i] == y] for y in range(3))
         self._maps, self._pointers, self._numbers = map(_getter, (maps, pointers, numbers))
         dtypes = [kinds[i].resolve(config) for i in numbers]
         self._is_single = [x.name == "float32" for x in dtypes]
@@ -45,7 +53,7 @@ class ParameterOffsets:
             "<" + "".join(f"{_CODES[x.name]}{8 - x.itemsize}x" for x in dtypes)
         )
         self._cells = struct.Struct(f"{8 * WORDS * len(maps)}s{len(pointers)}Q{self._packed.size}s")
-        self._table = _Table(sorts)
+        self._table = _Table([*sorts.values()])
         self.reports_faults = FAULT_RECORD in self._pointers(values)
         if maps:
             from .tensor_maps import encode_map
@@ -55,8 +63,8 @@ class ParameterOffsets:
     def bind(self, params: Any) -> Pack:
         """Pack all but the addresses now, since only they change from call to call."""
         values = [params]
-        for place, i in self._nested:
-            values[place] = values[i]
+        for i in self._nested:
+            values += values[i]
         maps, buffers, numbers = self._maps(values), self._pointers(values), self._numbers(values)
         try:
             packed = self._packed.pack(*numbers)

@@ -7,7 +7,7 @@ so the encoder is called through ctypes.
 import ctypes
 import struct
 import threading
-from ctypes import c_int, c_uint32, c_void_p
+from ctypes import c_int, c_void_p
 from functools import lru_cache
 from typing import Any
 
@@ -34,21 +34,22 @@ class _AlignedBuffer(threading.local):
     def __init__(self) -> None:
         memory = ctypes.create_string_buffer(_BYTES + _ALIGNMENT)
         padding = -ctypes.addressof(memory) % _ALIGNMENT
-        self.place = ctypes.addressof(memory) + padding, memoryview(memory)[padding:][:_BYTES]
+        self.map = (ctypes.c_char * _BYTES).from_buffer(memory, padding)
 
 
 _buffer = _AlignedBuffer()
 
 
+@lru_cache(maxsize=1024)  # a cache's maps stay the same as the queries' number changes
 def encode_map(tensor: TensorMap, address: int) -> bytes:
     """Return the map of an array at `address`. The driver's axes start with the innermost."""
-    (batch, tokens, heads, columns), (batch_stride, token_stride, head_stride) = tensor[1:3]
+    _, (batch, tokens, heads, columns), (by_batch, by_token, by_head), *box_of = tensor
     sizes = _pack_sizes(columns, tokens, heads, batch)
-    strides = _pack_strides(token_stride, head_stride, batch_stride)
-    (kind, box), (target, encoded) = _type_and_box(*tensor[3:]), _buffer.place
-    if error := _encode_tiled()(target, kind, 4, address, sizes, strides, box, *_STEPS_AND_MODES):
+    strides, (kind, box) = _pack_strides(by_token, by_head, by_batch), _type_and_box(*box_of)
+    target, data = _buffer.map, c_void_p(address)
+    if error := _encode_tiled()(target, kind, 4, data, sizes, strides, box, *_STEPS_AND_MODES):
         checked((driver.CUresult(error),))
-    return encoded.tobytes()
+    return target.raw
 
 
 @lru_cache(maxsize=64)
@@ -62,5 +63,5 @@ def _type_and_box(box_tokens: int, data_type: str) -> tuple[int, bytes]:
 def _encode_tiled() -> Any:
     result = driver.cuGetProcAddress(b"cuTensorMapEncodeTiled", _SINCE_VERSION, 0)
     checked(result)
-    arguments = c_void_p, c_int, c_uint32, *[c_void_p] * 5, *[c_int] * 4
-    return ctypes.PYFUNCTYPE(c_int, *arguments)(int(result[1]))
+    # With no argument types, ctypes passes integers as C ints, and is twice as quick.
+    return ctypes.PYFUNCTYPE(c_int)(int(result[1]))

@@ -131,10 +131,14 @@ def test_tensor_maps_are_encoded_at_multiples_of_64_bytes(monkeypatch):
     from numba_fa.runtime import tensor_maps
 
     def encode(target, dtype, rank, address, *geometry):
-        assert target % 64 == 0
-        ctypes.memset(target, address, 128)
+        assert ctypes.addressof(target) % 64 == 0
+        ctypes.memset(target, address.value, 128)
 
     monkeypatch.setattr(tensor_maps, "_encode_tiled", lambda: encode)
     tensor = TensorMap(0, (1, 8, 1, 64), (16, 128, 16), 8)
     for address in range(16, 128, 16):
         assert tensor_maps.encode_map(tensor, address) == bytes([address] * 128)
+
+    monkeypatch.setattr(tensor_maps, "_encode_tiled", None)  # a map is encoded only once
+    assert tensor_maps.encode_map(tensor._replace(), 16) == bytes([16] * 128)
+    tensor_maps.encode_map.cache_clear()
