@@ -1,20 +1,23 @@
 """The adapter for PyTorch tensors, on a GPU or on the host."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, _TorchDispatchModeKey
+from torch._C._dynamo.guards import _empty_strided_cpu, _empty_strided_cuda
 from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.autograd import forward_ad
 
 from ..spec.layout import HOST, Description, Layout
-from .library import Library, Seed
+from .library import Job, Library, Seed
 
 _count_modes = torch._C._len_torch_dispatch_stack
 _has_function_mode = torch._C._is_torch_function_mode_enabled
+has_transform = torch._C._are_functorch_transforms_active
 _TRACING_MODES = tuple(_TorchDispatchModeKey.__members__.values())  # fake, proxy and functional
 
 _NO_OPERATOR = (
@@ -57,19 +60,6 @@ def has_dispatch_mode() -> bool:
     return _count_modes() > 0 or (_has_function_mode() and _has_pre_dispatch_mode())
 
 
-def _refuse_tracing() -> None:
-    """Refuse to be traced: a trace would allocate the results, but not run the kernels."""
-    if torch._C._is_tracing():
-        raise ValueError("the call is being traced, and torch.jit.trace cannot record numba_fa")
-    if (_has_function_mode() and _has_pre_dispatch_mode()) or (
-        _count_modes() and any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
-    ):
-        raise ValueError(
-            f"the call is under make_fx, torch.export or a FakeTensorMode, and {_NO_OPERATOR}; "
-            "make this call outside"
-        )
-
-
 def _refuse_dispatching_subclass(name: str, tensor: Any) -> None:
     """Refuse a tensor whose memory need not hold its values, unless it has passed the call on."""
     dispatches = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
@@ -78,6 +68,16 @@ def _refuse_dispatching_subclass(name: str, tensor: Any) -> None:
             f"{name} is a {type(tensor).__name__}, which has its own __torch_dispatch__, and "
             f"{_NO_OPERATOR}; pass a plain tensor"
         )
+
+
+@lru_cache(maxsize=256)
+def _empty_arguments(shape: tuple[int, ...], dtype: str) -> tuple[Any, ...]:
+    """Return the shape, strides and dtype that `torch.empty` would give a tensor."""
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= size or 1
+    return shape, tuple(strides[::-1]), getattr(torch, dtype)
 
 
 class Torch(Library):
@@ -112,20 +112,41 @@ class Torch(Library):
         return address, description, array
 
     def as_foreign(self, array: Any) -> Library:
-        _refuse_tracing()
+        self.check_call({}, None)
         return self
 
     def check_call(self, arrays: Mapping[str, Any], stream: Any) -> None:
-        _refuse_tracing()
+        """Refuse to be traced: a trace would allocate the results, but not run the kernels."""
+        if torch._C._is_tracing():
+            raise ValueError("the call is being traced, and torch.jit.trace cannot record numba_fa")
+        if (_has_function_mode() and _has_pre_dispatch_mode()) or (
+            _count_modes() and any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
+        ):
+            raise ValueError(
+                "the call is under make_fx, torch.export or a FakeTensorMode, and "
+                f"{_NO_OPERATOR}; make this call outside"
+            )
 
     def empty(self, like: Any, layout: Layout) -> tuple[Any, int]:
-        # PyTorch parses the shape faster as a keyword.
-        tensor = like.new_empty(size=layout.shape, dtype=getattr(torch, layout.dtype))
+        tensor = like.new_empty(layout.shape, dtype=getattr(torch, layout.dtype))
         try:
             return tensor, tensor.data_ptr()
         except RuntimeError:  # a transform wraps new tensors even where the inputs are constants
             refuse_transformed("the call", tensor)
             raise
+
+    def run(self, job: Job, arrays: Sequence[Any], addresses: list[int], stream: int) -> list[Any]:
+        """Where it can, this allocates as inductor's code does, without PyTorch's dispatcher."""
+        device = arrays[0].get_device()
+        is_current = device == HOST or device == torch._C._cuda_getDevice()
+        if not is_current or type(arrays[0]) is not Tensor or has_transform():
+            return super().run(job, arrays, addresses, stream)
+        allocate, made = _empty_strided_cpu if device == HOST else _empty_strided_cuda, []
+        for layout in job.new_arrays:
+            made.append(tensor := allocate(*_empty_arguments(layout.shape, layout.dtype)))
+            addresses.append(tensor.data_ptr())
+        job.run(addresses, stream)
+        return made
 
     def seed(self, like: Any, seed: Seed, device: int, stream: int) -> Any:
         if seed.value is None:

@@ -184,3 +184,13 @@ inputs, expected = torch.load(sys.argv[1] + "/case.pt")
 print(torch.equal(torch.export.load(sys.argv[1] + "/model.pt2").module()(*inputs), expected))
 """
     assert subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True) == "True\n"
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 1, 4), (2, 0, 2, 4), (1, 4)])
+def test_results_are_what_torch_empty_would_make(backend, shape):
+    q = random(*shape, dtype=torch.float32).to("cuda" if backend == "cuda" else "cpu")
+    with torch.inference_mode():
+        results = numba_fa.attention(q, q, q, return_lse=True, backend=backend)
+    for x in results:
+        assert x.stride() == torch.empty(x.shape).stride()
+        assert (x.device, x.dtype, x.is_inference()) == (q.device, q.dtype, True)
