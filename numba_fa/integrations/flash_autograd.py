@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..frameworks.torch import outside_any_graph
-from ..frameworks.torch.encoding import needs_gradient
+from ..frameworks.torch.encoding import needing_gradients
 from .flash_arguments import Options, check_tensor
 
 
@@ -16,7 +16,7 @@ def call_into(out: Tensor | None, attend: Callable[..., Any], arguments: Options
     """Run attention into any `out`. Only a copy can write there if PyTorch records the call."""
     if out is None:
         return attend(**arguments)
-    if not (torch.compiler.is_compiling() or _needing_gradients(arguments)):
+    if not (torch.compiler.is_compiling() or needing_gradients(arguments)):
         return attend(**arguments, out=out)
     result = attend(**arguments)
     if arguments["return_lse"]:
@@ -36,13 +36,9 @@ def copy_into(out: Tensor, result: Tensor) -> Tensor:
 
 def call_without_backward(attend: Callable[..., Any], **arguments: Any) -> Any:
     """Run attention over a cache. If an argument needs a gradient, `backward` raises an error."""
-    if not (inputs := _needing_gradients(arguments)):
+    if not (inputs := [arguments[name] for name in needing_gradients(arguments)]):
         return attend(**arguments)
     return outside_any_graph(_NoBackward.apply, partial(attend, **arguments), *inputs)
-
-
-def _needing_gradients(arguments: Options) -> list[Tensor]:
-    return [x for x in arguments.values() if needs_gradient(x)]
 
 
 class _NoBackward(torch.autograd.Function):  # type: ignore[misc]

@@ -1,6 +1,5 @@
 """Gradients of eager calls, through plain `autograd.Function`s, which cost less than operators."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,13 +11,15 @@ from ...spec.call import Call, backward_of, for_training
 from . import outside_any_graph
 from .gradients import backward_tensors, gradients_by_input, merge_gradients, save_attention
 
-_PLAIN = torch.Tensor, torch.nn.Parameter, Seed
+_PLAIN = torch.Tensor, torch.nn.Parameter
 
 
-def is_intercepted(tensors: Iterable[Any]) -> bool:
+def is_intercepted(arrays: dict[str, Any]) -> bool:
     """Return whether a mode, a subclass or the meta device must see the call as an operator."""
-    is_special = (type(x) not in _PLAIN or getattr(x, "is_meta", False) for x in tensors)
-    return has_dispatch_mode() or any(is_special)
+    for x in arrays.values():
+        if x.is_meta if type(x) in _PLAIN else type(x) is not Seed:
+            return True
+    return has_dispatch_mode()
 
 
 def call_with_autograd(call: Call, wanted: tuple[str, ...]) -> Any:
@@ -26,7 +27,7 @@ def call_with_autograd(call: Call, wanted: tuple[str, ...]) -> Any:
     spec, tensors, scalars = call
     if spec.operation == "merge":
         return _Merge.apply(call, *tensors.values())
-    return _Attention.apply(Call(for_training(spec, wanted), tensors, scalars), *tensors.values())
+    return _record_attention(Call(for_training(spec, wanted), tensors, scalars), *tensors.values())
 
 
 class _Attention(torch.autograd.Function):  # type: ignore[misc]
@@ -42,11 +43,15 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc]
         return outside_any_graph(_backward, ctx, dout, dlse)  # compiled autograd would trace it
 
 
+# This skips the wrapper in Python, which only serves `torch.func`. Its transforms never come here.
+_record_attention = super(torch.autograd.Function, _Attention).apply
+
+
 def _backward(ctx: Any, dout: Any, dlse: Any) -> tuple[Any, ...]:
     spec = backward_of(ctx.spec, dlse is not None, torch.are_deterministic_algorithms_enabled())
     call = Call(spec, backward_tensors(ctx, dout, dlse), ctx.scalars)
     # With create_graph, the operator is there to refuse a second derivative.
-    if torch.is_grad_enabled() or is_intercepted(call.tensors.values()):
+    if torch.is_grad_enabled() or is_intercepted(call.tensors):
         from .operators import call_opaque_operator
 
         return None, *gradients_by_input(ctx, spec.results, call_opaque_operator(call))

@@ -27,8 +27,9 @@ _SEED_OFFSET = 2**63  # an operator's integers have a sign
 Encoded = tuple[str, list[int], list[float]]
 
 
-def needs_gradient(array: Any) -> bool:
-    return isinstance(array, torch.Tensor) and array.requires_grad and torch.is_grad_enabled()
+def needing_gradients(arrays: dict[str, Any]) -> tuple[str, ...]:
+    names = [name for name, x in arrays.items() if isinstance(x, torch.Tensor) and x.requires_grad]
+    return tuple(names) if torch.is_grad_enabled() else ()
 
 
 def has_symbols(options: dict[str, Any]) -> bool:
@@ -46,7 +47,8 @@ def fits_a_graph(operation: str, tensors: dict[str, Any], options: dict[str, Any
     for name, x in tensors.items():
         if not isinstance(x, torch.Tensor) or (name == "out" and operation == "forward"):
             return False
-        if needs_gradient(x) and not has_gradient(operation, tensors, name):
+    for name in needing_gradients(tensors):
+        if not has_gradient(operation, tensors, name):
             return False
     seed: Any = options.get("seed")
     if _is_integer(seed) and not 0 <= seed // 2**32 < 2**32:

@@ -9,7 +9,8 @@ import torch
 def save_attention(ctx: Any, tensors: dict[str, Any], out: Any, lse: Any) -> None:
     # The seed is kept apart, since a checkpoint recomputes what is saved, and may draw another.
     ctx.names, ctx.seed = tuple(tensors), tensors.get("seed")
-    ctx.save_for_backward(*(None if name == "seed" else x for name, x in tensors.items()), out, lse)
+    saved = tensors if ctx.seed is None else tensors | {"seed": None}
+    ctx.save_for_backward(*saved.values(), out, lse)
     ctx.set_materialize_grads(False)
 
 
