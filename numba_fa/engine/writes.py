@@ -1,6 +1,6 @@
 """Checks the caller's arrays that a call writes to: `out`, and a cache that it appends to."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..arrays.operands import library_of
@@ -17,23 +17,27 @@ class WriteChecks:
                     f"{name} has strides of {layout.strides} bytes, so its elements may share "
                     "memory; pass an array that is not broadcast or overlapping"
                 )
-        self._call, self._spans = call, [x.span for x in call.layouts[: len(call.spec.inputs)]]
+        self._call, spans = call, [x.span for x in call.layouts[: len(call.spec.inputs)]]
+        # Two arrays' spans meet if the difference of their addresses is between these limits.
+        self._pairs = [
+            (i, j, spans[i].start - span.stop, spans[i].stop - span.start)
+            for i in map(call.spec.numbers.__getitem__, call.spec.written)
+            for j, span in enumerate(spans)
+            if j != i
+        ]
 
-    def __call__(self, tensors: dict[str, Any], addresses: Sequence[int]) -> None:
+    def __call__(self, tensors: Mapping[str, Any], addresses: Sequence[int]) -> None:
         """Make the other checks, and tell the arrays' libraries of the coming writes."""
-        libraries = {name: library_of(tensors[name], name) for name in self._call.spec.written}
+        spec, layouts = self._call.spec, self._call.layouts
+        libraries = {name: library_of(tensors[name], name) for name in spec.written}
         for name, library in libraries.items():
             if not library.is_writable(tensors[name]):
                 raise ValueError(f"{name} is read-only; pass a writable array")
-            self._check_no_overlap(name, addresses)
+        for i, j, low, high in self._pairs:  # blocks would read what others have overwritten
+            is_near = low < addresses[j] - addresses[i] < high
+            if is_near and overlap(layouts[j], addresses[j], layouts[i], addresses[i]):
+                raise ValueError(
+                    f"{spec.inputs[i]} overlaps {spec.inputs[j]} in memory; pass a separate array"
+                )
         for name, library in libraries.items():
             library.note_written(tensors[name])
-
-    def _check_no_overlap(self, name: str, addresses: Sequence[int]) -> None:
-        """Blocks would read what others have overwritten. The spans settle most calls, quickly."""
-        call, own = self._call, self._call.spec.numbers[name]
-        low, high = addresses[own] + self._spans[own].start, addresses[own] + self._spans[own].stop
-        for other, address, span in zip(call.spec.inputs, addresses, self._spans, strict=True):
-            near = other != name and address + span.start < high and low < address + span.stop
-            if near and overlap(call.layout(other), address, call.layout(name), addresses[own]):
-                raise ValueError(f"{name} overlaps {other} in memory; pass a separate array")
