@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from ..arrays.library import TracedError
 from ..engine.call import make_call
-from ..engine.program import run
+from ..engine.program import run_arguments
 from ..frameworks.torch import needs_pytorch
 from ..spec.call import Operation
 
@@ -20,9 +20,8 @@ def dispatch(
         from ..frameworks.torch.dispatch import call_pytorch
 
         return call_pytorch(operation, tensors, options, stream)
-    call = make_call(operation, tensors, options, stream)
     try:
-        return run(call, stream)
+        return run_arguments(operation, tensors, options, stream)
     except TracedError:  # this is found while reading the arrays, which is quicker than asking
         from ..frameworks.jax.calls import call_jax
-    return call_jax(call, stream)
+    return call_jax(make_call(operation, tensors, options, stream), stream)

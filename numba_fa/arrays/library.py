@@ -4,38 +4,34 @@ import ctypes
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..spec.launch import Runner
 from ..spec.layout import HOST, Description, Layout
 
 
-class Job(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Job:
     """A call, ready to run. Its buffers are the caller's arrays followed by the new ones."""
 
     new_arrays: tuple[Layout, ...]  # the results and then the scratch, all contiguous
     run: Runner
     scratch: int = 0  # how many of the new arrays are scratch
-    check_writes: Callable[[dict[str, Any], Sequence[int]], None] | None = None
+    check_writes: Callable[[Mapping[str, Any], Sequence[int]], None] | None = None
 
 
 class TracedError(TypeError):
     """An array stands for values that JAX will compute later."""
 
 
-class Seed(NamedTuple):
+@dataclass(frozen=True)
+class Seed:
     """A placeholder for an array that holds these 64 bits, or random ones for None."""
 
     value: int | None
-
-    @property
-    def dtype(self) -> str:
-        return "uint64"
-
-    @property
-    def ndim(self) -> int:
-        return 0
+    dtype, ndim = "uint64", 0
 
     def bits(self) -> int:
         return secrets.randbits(64) if self.value is None else self.value

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Any
 
 from ..runtime.faults import raise_recorded_fault
-from ..spec.layout import HOST, Description
+from ..spec.layout import HOST, Description, Descriptions
 from .library import Job, Library, Seed
 from .protocols import CudaArrayInterface, DLPack
 from .streams import stream_handle
@@ -72,48 +72,46 @@ class Operands:
     _needs_keep_alive = False
     _other_streams: tuple[int, ...] = ()
     _seeds: tuple[Any, ...] = ()
+    _owners: tuple[Any, ...] = ()
 
     def __init__(self, arrays: Mapping[str, Any], stream: Any) -> None:
         raise_recorded_fault()
-        self._arrays = list(arrays.values())
+        self._named, self._arrays = arrays, [*arrays.values()]
         q = self._arrays[0]
-        kind = type(q)
-        self.library = library = _by_class.get(kind) or library_of(q, next(iter(arrays)))
+        self.library = library = _by_class.get(type(q)) or library_of(q, next(iter(arrays)))
         library.check_call(arrays, stream)
         self.stream = (library.stream_of(q) or 0) if stream is None else stream_handle(stream)
         self._chosen_stream = stream
-        if not library.has_current_stream and stream is None:
+        plain = type(q) if library.has_current_stream else None  # such arrays need only be read
+        if not plain and stream is None:
             self._join_stream_of_results(q)
 
         self.addresses: list[int] = []
-        self.descriptions: list[Description] = []
-        self._owners: list[Any] = []
+        self.descriptions: Descriptions = ()
         for name, array in arrays.items():
-            if type(array) is kind and library.has_current_stream:
-                reader = library
-            elif type(array) is Seed:
-                array = self._arrays[len(self.addresses)] = self._make_seed(array)
-                reader = library_of(array, name)
+            if type(array) is plain:
+                address, description, _ = library.describe(array, name, self.stream)
             else:
-                reader = self._reader(array, name)
-            address, description, owner = reader.describe(array, name, self.stream)
+                address, description, owner = self._describe_other(array, name)
+                self._owners += (owner,)
             self.addresses.append(address)
-            self.descriptions.append(description)
-            self._owners.append(owner)
+            self.descriptions += (description,)
         self.device = self.descriptions[0][4]
 
     def run(self, job: Job) -> list[Any]:
-        """Start `job`, and return its new arrays."""
+        """Start `job`, and return its results."""
+        if job.check_writes:
+            job.check_writes(self._named, self.addresses)
         if self._chosen_stream is None and not (self._other_streams or self._needs_keep_alive):
             made = self.library.run(job, self._arrays, self.addresses, self.stream)
         else:
             made = self._run_across_streams(job)
+        results = len(made) - job.scratch
         if (job.scratch or self._seeds) and not self.library.is_graph_aware and self.device != HOST:
             from ..runtime.graphs import keep_if_captured
 
-            scratch = made[len(made) - job.scratch :]
-            keep_if_captured((scratch, self._seeds), self.device, self.stream)
-        return made
+            keep_if_captured((made[results:], self._seeds), self.device, self.stream)
+        return made[:results]
 
     def _run_across_streams(self, job: Job) -> list[Any]:
         others = self._streams_to_order() if self._other_streams else ()
@@ -158,14 +156,14 @@ class Operands:
             return nullcontext()
         return self.library.allocating_on(self._arrays[0], self._chosen_stream, self.stream)
 
-    def _make_seed(self, seed: Seed) -> Any:
-        like, device = self._arrays[0], self.descriptions[0][4]
-        with self._allocating():
-            self._seeds = (self.library.seed(like, seed, device, self.stream),)
-        return self._seeds[0]
-
-    def _reader(self, array: Any, name: str) -> Library:
-        """Return the library of an array, and note any other stream that it is bound to."""
+    def _describe_other(self, array: Any, name: str) -> tuple[int, Description, Any]:
+        """Make a seed, or note any other stream that an array is bound to. Then describe it."""
+        if type(array) is Seed:
+            like, device = self._arrays[0], self.descriptions[0][4]
+            with self._allocating():
+                seed = self.library.seed(like, array, device, self.stream)
+            self._arrays[len(self.addresses)], self._seeds = seed, (seed,)
+            return library_of(seed, name).describe(seed, name, self.stream)
         library = library_of(array, name)
         if library is not self.library:
             library = library.as_foreign(array)
@@ -177,7 +175,7 @@ class Operands:
         # With no stream of its own to hold back, its owner could use the memory again too soon.
         if stream is None and isinstance(library, DLPack | CudaArrayInterface):
             self._needs_keep_alive = True
-        return library
+        return library.describe(array, name, self.stream)
 
     def _order(self, first: int, then: int) -> None:
         from ..runtime.driver import order_streams

@@ -41,32 +41,32 @@ class SummarisedFunction(NamedTuple):
 
 
 def make_call(operation: Operation, tensors: Named, options: Named, stream: Any = None) -> Call:
-    """Return the call for arrays and other options, both by their public names.
+    """Return the call for arrays and other options, both by their public names."""
+    tensors, options = sort_arguments(operation, tensors, options, stream)
+    key = operation, tuple(tensors), read_types(tensors, stream), tuple(options), *options.values()
+    try:
+        spec, scalars = describe_call(*key)
+    except TypeError:  # perhaps from an unhashable option, which deserves a better message
+        check_options(options)
+        raise
+    return Call(spec, tensors, scalars)
 
-    The seed, and the arrays that functions capture, are moved from the options to the tensors.
-    """
+
+def sort_arguments(
+    operation: Operation, tensors: Named, options: Named, stream: Any
+) -> tuple[Named, Named]:
+    """Move the seed, and the arrays that functions capture, from the options to the tensors."""
     get = options.get
-    if get("window") is not None:  # the cache would not look at the types inside it
+    if get("window") is not None:  # a cache would not look at the types inside it
         options = options | {"window": check_window("window", options["window"])}
     if get("seed") is not None or get("dropout"):
         tensors, options = _with_seed(operation, tensors, options)
     if not (get("score_mod") is get("mask_mod") is get("score_mod_derivative") is None):
         tensors, options = _with_captures(tensors, options, stream)
-    key: Any = (
-        operation,
-        tuple(tensors),
-        read_types(tensors, stream),
-        tuple(options),
-        *options.values(),
-    )
-    try:
-        spec, scalars = _describe_once(*key)
-    except TypeError:  # perhaps from an unhashable option, which deserves a better message
-        describe_call(*key)
-        raise
-    return Call(spec, tensors, scalars)
+    return tensors, options
 
 
+@lru_cache(maxsize=1024, typed=True)  # `typed` keeps an accepted True from answering for a 1
 def describe_call(
     operation: Operation,
     inputs: tuple[str, ...],
@@ -75,11 +75,7 @@ def describe_call(
     *values: Any,
 ) -> tuple[Spec, Scalars]:
     """Check the options, which come as their names and then their values, and the dtypes."""
-    options = dict(zip(names, values, strict=True))
-    options.pop("seed", None)
-    scalars = Scalars.take_from(options)
-    for name, value in options.items():
-        _check_option(name, value)
+    scalars, options = check_options(dict(zip(names, values, strict=True)))
     if options.get("causal"):
         scalars = scalars._replace(window=(scalars.window[0], 0))
     if "k_cache" in inputs:
@@ -88,8 +84,13 @@ def describe_call(
     return _make_spec(operation, inputs, types, flags, **options), scalars
 
 
-# The layers of a model all ask the same. `typed` keeps an accepted True from answering for a 1.
-_describe_once = lru_cache(maxsize=1024, typed=True)(describe_call)
+def check_options(given: Named) -> tuple[Scalars, Named]:
+    """Check each option by itself, and return the scalars and the others."""
+    options = {name: value for name, value in given.items() if name != "seed"}
+    scalars = Scalars.take_from(options)
+    for name, value in options.items():
+        _check_option(name, value)
+    return scalars, options
 
 
 def _check_option(name: str, value: Any) -> None:

@@ -14,11 +14,12 @@ from ..plan.forward import kernels_for_decoding, kernels_for_more_keys
 from ..plan.operations import check_call, plan_call, plan_gradients
 from ..runtime.availability import require_gpu
 from ..simulator import launcher as simulator
-from ..spec.call import Call, Spec
+from ..spec.call import Call, Operation, Spec
 from ..spec.launch import Launch, Runner
-from ..spec.layout import HOST, Description, Layout, layout_of
+from ..spec.layout import HOST, Descriptions, Layout, layout_of
 from ..spec.scalars import Scalars
 from .backends import FALLBACK, check_fallback_size, choose_backend, warn_of_fallback
+from .call import Named, check_options, describe_call, sort_arguments
 from .host_checks import with_checks
 from .writes import WriteChecks
 
@@ -31,16 +32,35 @@ def run(call: Call, stream: Any = None) -> list[Any]:
     spec, tensors, scalars = call
     operands = Operands(tensors, stream)
     where = choose_backend(spec.backend, operands.device, stream)
-    job = bind(spec, scalars, where, *operands.descriptions)
-    if job.check_writes:
-        job.check_writes(tensors, operands.addresses)
-    if where[0] == FALLBACK:
-        warn_of_fallback()
-    return operands.run(job)[: len(spec.results)]
+    return operands.run(bind(spec, scalars, where, operands.descriptions))
+
+
+def run_arguments(operation: Operation, tensors: Named, options: Named, stream: Any) -> list[Any]:
+    """Do what `make_call` and then `run` do, but find the job with a single look-up."""
+    tensors, options = sort_arguments(operation, tensors, options, stream)
+    operands = Operands(tensors, stream)
+    where = choose_backend(str(options["backend"]), operands.device, stream)
+    try:
+        job = _bind_arguments(
+            operation, (*tensors,), where, operands.descriptions, (*options,), *options.values()
+        )
+    except TypeError:  # perhaps from an unhashable option, which deserves a better message
+        check_options(options)
+        raise
+    return operands.run(job)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _bind_arguments(
+    operation: Operation, inputs: Any, where: Where, descriptions: Descriptions, *options: Any
+) -> Job:
+    """`options` are their names and then their values, as `describe_call` takes them."""
+    types = tuple([(x[3], len(x[0])) for x in descriptions])
+    return bind.__wrapped__(*describe_call(operation, inputs, types, *options), where, descriptions)
 
 
 @lru_cache(maxsize=1024)  # the layers of a model all bind the same sizes
-def bind(spec: Spec, scalars: Scalars, where: Where, *descriptions: Description) -> Job:
+def bind(spec: Spec, scalars: Scalars, where: Where, descriptions: Descriptions) -> Job:
     """Check a call's sizes, and turn them into grids, parameters and scratch memory."""
     program = program_for(spec, where)
     call = check_call(spec, scalars, list(map(layout_of, descriptions)))
@@ -48,6 +68,8 @@ def bind(spec: Spec, scalars: Scalars, where: Where, *descriptions: Description)
     start, scratch = program.prepare(call)
     if spec.features.checks_in_tasks or spec.queries == "packed":
         start = with_checks(start, call, where[0] != "cuda" or call.layouts[0].device == HOST)
+    if where[0] == FALLBACK:
+        warn_of_fallback()
     results = call.layouts[len(spec.inputs) : len(spec.numbers)]
     return Job((*results, *scratch), start, len(scratch), check_writes)
 
@@ -58,8 +80,8 @@ def program_for(spec: Spec, where: Where) -> "Program | SimulatedProgram":
 
 
 def forget_programs() -> None:
-    bind.cache_clear()
-    program_for.cache_clear()
+    for cache in _bind_arguments, bind, program_for:
+        cache.cache_clear()
 
 
 class Program:

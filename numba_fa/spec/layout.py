@@ -19,6 +19,7 @@ Description = tuple[Sequence[int], Sequence[int] | None, bool, Any, int, int]
 It holds the shape, the strides (None if contiguous), whether those count bytes, the dtype, the
 device, and the address modulo 16.
 """
+Descriptions = tuple[Description, ...]
 
 
 class Layout(NamedTuple):

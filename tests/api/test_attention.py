@@ -10,6 +10,7 @@ import pytest
 import numba_fa
 from numba_fa import KernelConfig
 from numba_fa.engine import backends
+from numba_fa.engine.program import forget_programs
 from numba_fa.runtime.availability import why_no_gpu
 
 from ..gpus import GPUS
@@ -87,6 +88,7 @@ def test_what_the_tma_cannot_read_goes_to_mma_without_a_copy():
 def cudasim(monkeypatch):
     monkeypatch.setenv("NUMBA_ENABLE_CUDASIM", "1")
     monkeypatch.setattr(backends, "_warned", [])
+    forget_programs()
 
 
 def test_auto_warns_once_that_it_simulates(cudasim):

@@ -12,11 +12,11 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from ...arrays.jax import in_callback
-from ...engine.backends import FALLBACK, choose_backend, warn_of_fallback
+from ...engine.backends import choose_backend
 from ...engine.program import bind
 from ...plan.operations import check_call
 from ...spec.call import Spec
-from ...spec.layout import HOST, Description, Layout, layout_of, numpy_dtype
+from ...spec.layout import HOST, Descriptions, Layout, layout_of, numpy_dtype
 from ...spec.scalars import Scalars
 from .folding import fold
 
@@ -39,9 +39,9 @@ def run(static: Static, *arrays: Any) -> tuple[Any, ...]:
     return tuple(_primitive.bind(*arrays, static=static))
 
 
-def _describe(arrays: Sequence[Any], device: int) -> list[Description]:
+def _describe(arrays: Sequence[Any], device: int) -> Descriptions:
     """Describe the arrays as XLA hands them to a callback: aligned and contiguous."""
-    return [(x.shape, None, True, x.dtype, device, 0) for x in arrays]
+    return tuple((x.shape, None, True, x.dtype, device, 0) for x in arrays)
 
 
 def refuse_sharded(name: str, array: Any) -> None:
@@ -68,9 +68,7 @@ def _lower(context: Any, *values: Any, static: Static) -> Any:
     jobs = {}  # the compiled function keeps them, whatever becomes of the engine's caches
     for device in _devices(context.module_context.platforms):
         where = choose_backend(static.spec.backend, device, None)
-        jobs[device] = bind(*static, where, *_describe(context.avals_in, device))
-        if where[0] == FALLBACK:
-            warn_of_fallback()
+        jobs[device] = bind(*static, where, _describe(context.avals_in, device))
 
     def without_scratch(*arrays: Any) -> Any:
         return in_callback(jobs)(*arrays)[: len(context.avals_out)]

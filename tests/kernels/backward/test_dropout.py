@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from numba_fa import KernelConfig
-from numba_fa.engine.program import bind
+from numba_fa.engine.program import program_for
 from numba_fa.reference.dropout import dropout_factors, philox
 
 from ...support import (
@@ -97,9 +97,9 @@ def test_a_rate_of_1_drops_all(drop):
 
 def test_a_new_seed_needs_no_new_plan(drop):
     drop(dropout=0.5, seed=1)
-    plans = bind.cache_info().misses
+    plans = program_for.cache_info()
     drop(dropout=0.5, seed=2)
-    assert bind.cache_info().misses == plans
+    assert program_for.cache_info() == plans  # each new plan looks its program up
 
 
 @pytest.mark.parametrize(
