@@ -20,6 +20,11 @@ def unroll(steps: range) -> range:
     return steps
 
 
+def no_unroll(steps: range) -> range:
+    """Mark a loop for `#pragma unroll 1`. Use it where a loop seldom has more than one round."""
+    return steps
+
+
 def int32(value: int) -> int:
     """Keep the low 32 bits. Numba widens integers to 64 bits; this lets it narrow them again."""
     return (value + 2**31) % 2**32 - 2**31

@@ -1,6 +1,7 @@
 """Registers and pointers."""
 
 import operator
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -43,6 +44,9 @@ class Memory(Protocol):
 
     def start_write(self, address: int, data: bytes) -> Transfer:
         """Start an asynchronous `write` for one lane."""
+
+    def update(self, address: int, dtype: np.dtype[Any], change: Callable[[Any], Any]) -> Any:
+        """Replace a value by `change(value)` in one indivisible step, and return the old one."""
 
     def read_chunks(self, addresses: NDArray[Any]) -> NDArray[np.uint8]:
         """Read 16 bytes at each address, one row each, as a bulk access that belongs to no lane."""
@@ -112,3 +116,21 @@ def ptr(base: Any, *index: int) -> Any:
 def reinterpret(pointer: Pointer, dtype: type[np.generic]) -> Pointer:
     """Cast a pointer, like C's `(dtype *)pointer`."""
     return Pointer(pointer.memory, pointer.address, np.dtype(dtype))
+
+
+def load_vector(source: Pointer, count: int) -> tuple[Any, ...]:
+    """Read 2 or 4 values at once, like a `float4`. The address is aligned as for `store_vector`."""
+    _check_vector(source, count)
+    return tuple(source[i] for i in range(count))
+
+
+def store_vector(target: Pointer, values: tuple[Any, ...]) -> None:
+    """Write 2 or 4 values at once. The address must be a multiple of their size, or of 16."""
+    _check_vector(target, len(values))
+    for i, value in enumerate(values):
+        target[i] = value
+
+
+def _check_vector(pointer: Pointer, count: int) -> None:
+    if pointer.address % min(count * pointer.dtype.itemsize, 16):
+        raise ValueError(f"misaligned: a vector of {count} values at {pointer}")

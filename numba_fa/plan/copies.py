@@ -45,9 +45,9 @@ def append_launch(call: SizedCall, gpu: Gpu) -> Launch:
     entries, tokens, heads, _ = arrays[0].layout.shape
     lengths, claims, all_claims = cache(call, config), 0, 0
     if config.paged and call.readable_keys and config.varlen:
-        all_claims = tokens // lengths.pages.page_size + SPARE_CLAIMS * call.batch
+        all_claims = tokens // lengths.pages.page_size.value + SPARE_CLAIMS * call.batch
     elif config.paged and call.readable_keys:
-        claims = min(ceil_div(tokens - 1, lengths.pages.page_size) + 1, lengths.pages.places)
+        claims = min(ceil_div(tokens - 1, lengths.pages.page_size.value) + 1, lengths.pages.places)
         all_claims = entries * claims
     strided = [_strided(x, unit) for x in arrays]
     places = lengths, packing(call) if config.varlen else ABSENT, rotary(call)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 
+from ..kernels.common.divisor import divisor
 from ..kernels.common.forward_params import ForwardParams
 from ..kernels.common.results import LogSumExp
 from ..kernels.passes.merge import merge_splits
@@ -63,7 +64,7 @@ def plan_forward(call: SizedCall, gpu: Gpu) -> list[Launch]:
         mask,
         order,
         sequences(call, config),
-        call.group,
+        divisor(call.group),
         rotary(call),
         partials(call, config, splits, gpu) if config.splits_keys else ABSENT,
         listed,

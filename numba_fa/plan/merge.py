@@ -1,17 +1,19 @@
 """Checks and launches the merging of partial results: the caller's, or those of split keys."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from ..kernels.common.forward_params import ForwardParams
 from ..kernels.common.results import LogSumExp
 from ..kernels.common.tables import Table
 from ..kernels.passes.merge import (
+    WIDTH,
     MergeConfig,
     Part,
     Parts,
     Result,
     Splits,
-    lanes_for,
+    lane_bits,
     merge_parts,
     merge_splits,
 )
@@ -58,9 +60,10 @@ def plan_merge(call: Buffers, gpu: Gpu) -> list[Launch]:
     result = _result(out, LogSumExp(call["lse"].number, heads, tokens))
     config = MergeConfig(out.layout.dtype, count)
     params = Parts(tuple(map(part, names[:count], names[count:])), result)
-    return [Launch(merge_parts, config, params, _blocks(config, result))] if result.rows else []
+    return [Launch(merge_parts, config, params, _blocks(config, result))] if result.rows() else []
 
 
+@lru_cache(maxsize=1024)
 def merge_config(config: Specialisation) -> MergeConfig:
     return MergeConfig(config.dtype, lists_tasks=config.lists_tasks)
 
@@ -73,16 +76,17 @@ def merge_splits_launch(
     params = Splits(
         forward.partials, forward.listed, config.varlen, result, scale, config.unit_weight
     )
-    threads = result.rows * result.shares() * lanes_for(forward.partials.splits)
+    threads = result.rows() << result.share_bits << lane_bits(forward.partials.splits)
     blocks = min(ceil_div(threads, merge.threads), _MERGING_BLOCKS * gpu.multiprocessors)
     return Launch(merge_splits, merge, params, blocks, gpu.capability >= (9, 0))
 
 
 def _result(out: Buffer, lse: LogSumExp) -> Result:
     batch, tokens, heads, columns = out.layout.shape
-    return Result(out.tensor(), lse, batch * heads * tokens, heads, tokens, columns)
+    share_bits = ((columns - 1) // WIDTH).bit_length()
+    return Result(out.tensor(), lse, batch, heads, tokens, columns, share_bits)
 
 
 def _blocks(config: MergeConfig, result: Result) -> int:
-    threads = result.rows * result.shares()
-    return check_blocks(ceil_div(threads, config.threads), "the number of rows", result.rows)
+    threads = result.rows() << result.share_bits
+    return check_blocks(ceil_div(threads, config.threads), "the number of rows", result.rows())

@@ -9,6 +9,7 @@ from ..kernels.common.captures import (
     MaskCaptures,
     ScoreCaptures,
 )
+from ..kernels.common.divisor import divisor
 from ..kernels.common.dropout import dropout_params
 from ..kernels.common.faults import Faults
 from ..kernels.common.packing import (
@@ -70,7 +71,7 @@ def cache(call: SizedCall, config: Features) -> Cache:
     pages: PageTable = ABSENT
     if config.paged:
         table, (count, page_size, _, _) = call["block_table"], call.k.layout.shape
-        pages = PageTable(table.integers(), table.layout.shape[1], count, page_size)
+        pages = PageTable(table.integers(), table.layout.shape[1], count, divisor(page_size))
     return Cache(call["cache_seqlens"].integers(), appended, call.readable_keys, pages)
 
 

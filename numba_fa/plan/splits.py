@@ -7,24 +7,27 @@ sizes, and `kernels.passes.list_tasks` decides by the same rules.
 from functools import lru_cache
 from typing import Any
 
-from ..kernels.common.results import Partials
+from ..kernels.common.divisor import divisor
+from ..kernels.common.results import FIRST_COLUMN, Partials
 from ..kernels.common.schedule import Schedule, section_size
-from ..kernels.common.splitting import SPLIT_WAVES, most_splits, wanted_splits
+from ..kernels.common.splitting import SPLIT_WAVES, even_splits, most_splits
 from ..kernels.common.tables import PAGES_AT_ONCE
-from ..kernels.common.task_list import TaskList, list_words
+from ..kernels.common.task_list import MOST_CHECKS, TaskList, list_words
 from ..kernels.passes.list_tasks import WARPS, ListConfig, ListParams, list_tasks
 from ..language.types import ABSENT
 from ..spec.features import Features
 from ..spec.gpu import Gpu
 from ..spec.launch import Launch
-from ..spec.specialisation import Specialisation
+from ..spec.scalars import MAX_TOKENS
+from ..spec.specialisation import Specialisation, round_up
 from .buffers import SizedCall, ceil_div, check_blocks
 from .families import FAMILIES
 from .params import packing_check, sequences
 from .summaries import mask_params
 
 _LEAST_GAIN = 0.9  # a kernel that can pack and split is a little slower, and one more to compile
-_CHECKING_WARPS, _MOST_CHECKS = 2048, 128  # for the pages of all sequences, and of one
+TUNE: Any = 2.0, 1
+_CHECKING_WARPS = 4096  # for the pages of all sequences
 
 
 def room_for(config: Specialisation, gpu: Gpu) -> int:
@@ -57,7 +60,7 @@ def count_splits(call: SizedCall, config: Specialisation, gpu: Gpu) -> int:
 
 
 def _even_splits(call: SizedCall, tasks: int, rows: int, keys: int, room: int) -> int:
-    wanted = wanted_splits(1, tasks, tasks, room) if tasks else 1
+    wanted = even_splits(tasks, room) if tasks else 1
     return call.scalars.num_splits or min(wanted, most_splits(keys, rows))
 
 
@@ -81,7 +84,7 @@ def schedule(call: SizedCall, config: Specialisation, splits: int, gpu: Gpu) -> 
     else:
         tiles, keys = ceil_div(rows, config.block_q), call.keys // splits
     if config.lists_tasks:
-        extra = _split_tasks(config, gpu) // (2 * call.kv_heads)  # splitting adds no more
+        extra = SPLIT_WAVES * room_for(config, gpu) // call.kv_heads  # splitting adds no more
         tiles, most = entries * tiles * splits, entries * tiles + extra
         entries, splits, tiles = 1, 1, tiles if call.scalars.num_splits else min(tiles, most)
 
@@ -94,20 +97,18 @@ def schedule(call: SizedCall, config: Specialisation, splits: int, gpu: Gpu) -> 
     return Schedule(call.kv_heads * group, all_kv_heads * group, section_kv_heads * group, tiles)
 
 
-def _split_tasks(config: Specialisation, gpu: Gpu) -> int:
-    return SPLIT_WAVES * room_for(config, gpu)
-
-
 def partials(call: SizedCall, config: Specialisation, splits: int, gpu: Gpu) -> Partials:
     data: Any = call.q.number  # never used with a single split
+    width = FIRST_COLUMN + round_up(config.head_dim_v, FIRST_COLUMN)
     if splits > 1:
         entries, tokens, heads, _ = call.q.layout.shape
         rows = entries * tokens * heads * splits
         if config.lists_tasks and not call.scalars.num_splits:
-            rows = min(rows, _split_tasks(config, gpu) * min(config.block_q, tokens * call.group))
+            tile_rows = min(config.block_q, tokens * call.group)
+            rows = min(rows, SPLIT_WAVES * room_for(config, gpu) * tile_rows)
         check_blocks(rows, "q", call.layouts[0].shape)
-        data = call.scratch((rows, config.head_dim_v + 2), config.total.__name__).number
-    return Partials(data, call.heads, splits, config.head_dim_v)
+        data = call.scratch((rows, width), config.total.__name__).number
+    return Partials(data, call.heads, splits, width)
 
 
 def task_list(
@@ -116,23 +117,25 @@ def task_list(
     """Return a list with room for so many entries, and the launch that writes it."""
     own, count, checks = _list_config(call.spec.features), call.batch + config.varlen, 0
     if config.paged:
-        by_width = ceil_div(call.layout("block_table").shape[1], 4 * PAGES_AT_ONCE)
-        checks = max(min(by_width, _CHECKING_WARPS // count, _MOST_CHECKS), 1)
+        by_width = ceil_div(call.layout("block_table").shape[1], PAGES_AT_ONCE)
+        checks = max(min(by_width, _CHECKING_WARPS // count, MOST_CHECKS), 1)
     words = call.scratch((list_words(count, checks, entries),), "int32")
-    tasks = TaskList(words.number, count, checks)
+    tasks = TaskList(words.number, count, entries, checks)
     params = ListParams(
         tasks,
         packing_check(call) if config.varlen else ABSENT,
         sequences(call, own),
         mask_params(call, own)[0],
-        config.block_q,
-        config.block_k,
+        divisor(config.block_q),
+        divisor(min(max(config.block_k, entries * call.readable_keys >> 29), MAX_TOKENS)),
         call.kv_heads,
         call.group,
         room_for(config, gpu),
         1 if splits == 1 else call.scalars.num_splits or 0,
+        *TUNE,
     )
-    return tasks, Launch(list_tasks, own, params, 1 + ceil_div(count * checks, WARPS))
+    blocks = 1 + ceil_div(count * checks, WARPS)
+    return tasks, Launch(list_tasks, own, params, blocks, gpu.capability >= (9, 0))
 
 
 @lru_cache(maxsize=1024)

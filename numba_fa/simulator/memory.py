@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -86,7 +87,7 @@ class GlobalMemory(_CheckedMemory):
     def _needs_shared(self, *_: Any) -> NoReturn:
         raise SimulationError(f"this instruction needs a pointer to shared memory, not to {self}")
 
-    start_write = start_read_chunks = start_write_chunks = _needs_shared
+    update = start_write = start_read_chunks = start_write_chunks = _needs_shared
 
     def _access(self, kind: Kind, address: int, size: int, valid: int) -> Any:
         """Return a view of the bytes, or a throwaway buffer of zeros if the access is not valid."""
@@ -141,6 +142,13 @@ class SharedMemory(_CheckedMemory):
 
     def start_write(self, address: int, data: bytes) -> Transfer:
         return self._write(address, data, is_async=True)
+
+    def update(self, address: int, dtype: np.dtype[Any], change: Callable[[Any], Any]) -> Any:
+        values, index = self._view(dtype), self._offset(address, dtype.itemsize) // dtype.itemsize
+        self._races.update(address, dtype.itemsize)
+        before = values[index]
+        values[index] = change(before)
+        return before
 
     def read_chunks(self, addresses: NDArray[Any]) -> NoReturn:
         raise SimulationError("this instruction needs a pointer to global memory")

@@ -37,6 +37,12 @@ class Access:
         self.agent, self.time = timer.agent, timer.time
 
 
+class _Atomic(Access):
+    """An indivisible update, which conflicts with every access but those of its own kind."""
+
+    __slots__ = ()
+
+
 class RaceDetector:
     """Detects races in a block's shared memory or in one array. Messages count from `start`."""
 
@@ -61,6 +67,15 @@ class RaceDetector:
         access = Access(clock, mask, _here(), True, is_async)
         return self._write(clock, access, (address >> 4,))
 
+    def update(self, address: int, size: int) -> None:
+        clock, chunk, mask = running_clock(), address >> 4, (1 << size) - 1 << (address & 15)
+        access = _Atomic(clock, mask, _here(), True, False)
+        self._check_written(access, chunk)
+        for earlier in (*self._reads[chunk].values(), *self._writes[chunk]):
+            if earlier.mask & mask and not isinstance(earlier, _Atomic):
+                self._check_order(earlier, access, clock, chunk)
+        self._writes[chunk].append(access)
+
     def start_read_chunks(self, chunks: Iterable[int]) -> Access:
         clock = running_clock()
         return self._read(clock, Access(clock, _WHOLE_CHUNK, _here(), False, True), clock, chunks)
@@ -72,12 +87,7 @@ class RaceDetector:
     def _read(self, clock: Clock, access: Access, key: Any, chunks: Iterable[int]) -> Access:
         checked = None
         for chunk in chunks:
-            if missing := access.mask & ~self._written[chunk]:
-                raise SimulationError(
-                    f"uninitialised shared memory: thread {access.thread} reads "
-                    f"{self._address(chunk, missing)}, which no thread has written yet. "
-                    "Is a store missing, or the barrier after one?"
-                )
+            self._check_written(access, chunk)
             for earlier in self._writes[chunk]:
                 if earlier is not checked and earlier.mask & access.mask:
                     self._check_order(earlier, access, clock, chunk)
@@ -96,6 +106,14 @@ class RaceDetector:
             self._writes[chunk] = [*(x for x in writes if x.mask & ~mask), access]
             self._reads[chunk] = {key: x for key, x in reads.items() if x.mask & ~mask}
         return access
+
+    def _check_written(self, access: Access, chunk: int) -> None:
+        if missing := access.mask & ~self._written[chunk]:
+            raise SimulationError(
+                f"uninitialised shared memory: thread {access.thread} reads "
+                f"{self._address(chunk, missing)}, which no thread has written yet. "
+                "Is a store missing, or the barrier after one?"
+            )
 
     def _check_order(self, earlier: Access, later: Access, clock: Clock, chunk: int) -> None:
         known = clock.time if earlier.agent == clock.agent else clock.vector[earlier.agent]

@@ -23,7 +23,7 @@ _REGISTERS_TO_GATHER = _REGISTERS | {2: (56, 224)}
 class HopperSpecialisation(Specialisation):
     """`warps` counts the consumer warps, which take 16 queries each. The producer has four more."""
 
-    whole_pages: bool = False  # each block of keys lies within one page
+    maps_pages: bool = False  # the pages are large enough for the TMA
 
     @cached_property
     def groups(self) -> int:
@@ -46,11 +46,16 @@ class HopperSpecialisation(Specialisation):
 
     @cached_property
     def gathers_keys(self) -> bool:
-        return (self.paged and not self.whole_pages) or self.starts_before_keys
+        return (self.paged and not self.maps_pages) or self.starts_before_keys
 
     @cached_property
     def maps_keys(self) -> bool:
         return not self.gathers_keys
+
+    @cached_property
+    def all_send_keys(self) -> bool:
+        """Whether all the producer's threads help to load K and V, and not just its leader."""
+        return self.paged or self.gathers_keys
 
     @cached_property
     def maps_queries(self) -> bool:

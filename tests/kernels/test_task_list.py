@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import numba_fa
-from numba_fa.kernels.common.task_list import ENTRIES, PARTIAL_ROWS
+from numba_fa.kernels.common.task_list import ENTRIES, SPLIT_ENTRIES
 from numba_fa.language.memory import Pointer
 from numba_fa.simulator.memory import GlobalMemory
 
@@ -56,16 +56,25 @@ def list_of(backend, queries, lengths, **options):
     words = arrays[params.tasks.words]
     memory = GlobalMemory.at("the list", words.ctypes.data, range(words.nbytes), None)
     tasks = params.tasks._replace(words=Pointer(memory, words.ctypes.data, words.dtype))
-    splits = np.array([tasks.record(b).splits for b in range(len(queries))])
+    records = [tasks.record(b) for b in range(len(queries))]
+    splits = np.array([x.splits if x.tiles else 1 for x in records])
     entries = [tasks.entry(i) for i in range(tasks.total(ENTRIES))]
-    assert tasks.total(PARTIAL_ROWS) * 130 * 4 <= scratch[2]
+    to_merge = [tasks.split_entry(i) for i in range(tasks.total(SPLIT_ENTRIES))]
+    assert sorted(to_merge) == sorted(x for x in entries if splits[x[0]] > 1)
+    assert len(entries) <= tasks.most_entries
+
+    end = 0  # the sequences' partial results must not overlap
+    for first, b in sorted((records[b].first_partial, b) for b in np.flatnonzero(splits > 1)):
+        assert first == end
+        end += queries[b] * HEADS * splits[b]
+    assert end * 132 * 4 <= scratch[2]
     return entries, splits, attention.config, params.room
 
 
 def time_over_even_share(entries, splits, lengths, room):
     """Give each task to the block that is free first, as the GPU does."""
     blocks = np.zeros(room)
-    for batch, _, _ in entries:
+    for batch, _ in entries:
         for _ in range(KV_HEADS):
             blocks[blocks.argmin()] += lengths[batch] / splits[batch]
     return blocks.max() / blocks.mean()
@@ -83,7 +92,7 @@ def test_each_split_of_each_tile_is_listed_once_and_fits_the_scratch(sequences):
     queries, lengths = zip(*sequences, strict=True)
     entries, splits, config, _ = list_of("simulator", queries, lengths)
     tiles = -(-np.array(queries) * (HEADS // KV_HEADS) // config.block_q)
-    expected = [(b, *x) for b in range(len(queries)) for x in np.ndindex(tiles[b], splits[b])]
+    expected = [(b, piece) for b, n in enumerate(tiles * splits) for piece in range(n)]
     assert sorted(entries) == expected
 
 

@@ -31,9 +31,19 @@ def _like_first(*kinds: Any) -> Any:
 @compiles_to(arithmetic.unroll)
 @intrinsic
 def _unroll(typing_context: Any, steps: Any) -> Any:
+    return _loop_with_hint(steps, "llvm.loop.unroll.full")
+
+
+@compiles_to(arithmetic.no_unroll)
+@intrinsic
+def _no_unroll(typing_context: Any, steps: Any) -> Any:
+    return _loop_with_hint(steps, "llvm.loop.unroll.disable")
+
+
+def _loop_with_hint(steps: Any, name: str) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         module = builder.module
-        hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.full")])
+        hint = module.add_metadata([ir.MetaDataString(module, name)])
         loop_id = ir.MDValue(module, [hint], name=str(len(module.metadata)))
         loop_id.operands = (loop_id, hint)  # LLVM wants a loop id to refer to itself
 

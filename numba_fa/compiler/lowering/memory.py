@@ -12,6 +12,8 @@ from ...language import memory, tensor_maps
 from .calls import compiles_to, emits
 from .tensor_maps import TENSOR_MAP
 
+_I32 = ir.IntType(32)
+
 
 @compiles_to(memory.registers)
 @intrinsic
@@ -53,6 +55,42 @@ def _reinterpret(typing_context: Any, pointer: Any, dtype: Any) -> Any:
         return builder.bitcast(args[0], context.get_value_type(signature.return_type))
 
     return types.CPointer(dtype.dtype)(pointer, dtype), generate
+
+
+@compiles_to(memory.load_vector)
+@intrinsic
+def _load_vector(typing_context: Any, source: Any, count: Any) -> Any:
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+    size = count.literal_value
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        place, alignment = _as_vector(context, builder, args[0], source.dtype, size)
+        vector = builder.load(place, align=alignment)
+        values = [builder.extract_element(vector, _I32(i)) for i in range(size)]
+        return cgutils.pack_array(builder, values)
+
+    return types.UniTuple(source.dtype, size)(source, count), generate
+
+
+@compiles_to(memory.store_vector)
+@intrinsic
+def _store_vector(typing_context: Any, target: Any, values: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        place, alignment = _as_vector(context, builder, args[0], target.dtype, len(values))
+        vector = place.type.pointee(ir.Undefined)
+        for i, value in enumerate(cgutils.unpack_tuple(builder, args[1])):
+            value = context.cast(builder, value, values[i], target.dtype)
+            vector = builder.insert_element(vector, value, _I32(i))
+        builder.store(vector, place, align=alignment)
+
+    return types.void(target, values), generate
+
+
+def _as_vector(context: Any, builder: Any, pointer: Any, dtype: Any, count: int) -> tuple[Any, int]:
+    """Return a pointer to a vector, and its alignment."""
+    vector = ir.VectorType(context.get_value_type(dtype), count)
+    return builder.bitcast(pointer, vector.as_pointer()), min(count * dtype.bitwidth // 8, 16)
 
 
 @emits(tensor_maps.address_of, types.uint64(TENSOR_MAP))

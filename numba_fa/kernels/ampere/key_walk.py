@@ -7,6 +7,7 @@ from ...language.declarations import struct
 from ...spec.ampere import AmpereSpecialisation
 from ..common.mask import Mask
 from ..common.matrices import Matrix
+from ..common.page_lookups import PageLookups
 from ..common.shared_tiles import SharedTile
 from ..common.task import Task
 
@@ -24,6 +25,7 @@ class KeyWalk(NamedTuple):
     v: Matrix
     k_tile: SharedTile
     v_tile: SharedTile
+    pages: PageLookups
     mask: Mask
     task: Task
     start: int
@@ -58,19 +60,26 @@ class KeyWalk(NamedTuple):
         return key < self.end
 
     def begin(self, key: int) -> None:
+        self.pages.look_ahead(key)
+        self._look_past(key)
         if self.config.eager_load_blocks:
-            self.k_tile.start_load(self.k, key)
+            self.pages.start_load(self.k_tile, self.k, key)
 
     def wait_for_k(self, key: int) -> None:
         if not self.config.eager_load_blocks:
-            self.k_tile.start_load(self.k, key)
+            self.pages.start_load(self.k_tile, self.k, key)
         self.k_tile.wait()  # K has arrived, and every warp has finished with the old V
         if self.config.eager_load_blocks:
-            self.v_tile.start_load(self.v, key)
+            self.pages.start_load(self.v_tile, self.v, key)
 
     def wait_for_v(self, key: int, following: int) -> None:
         if not self.config.eager_load_blocks:
-            self.v_tile.start_load(self.v, key)
+            self.pages.start_load(self.v_tile, self.v, key)
         self.v_tile.wait()  # V has arrived, and every warp has finished with Q and K
+        self._look_past(following)
         if self.config.eager_load_blocks and self.has(following):
-            self.k_tile.start_load(self.k, following)
+            self.pages.start_load(self.k_tile, self.k, following)
+
+    def _look_past(self, key: int) -> None:
+        if self.config.paged:
+            self.pages.look_ahead(self.after(key))

@@ -19,6 +19,7 @@ from ...language.declarations import device, struct
 from ...language.types import Int32, Real
 from ...spec.backward import BackwardSpecialisation
 from ...spec.specialisation import Specialisation
+from ..common.divisor import BY_ONE
 from ..common.mask import Mask
 from ..common.schedule import Schedule
 from ..common.sequences import Sequences
@@ -50,7 +51,7 @@ class Tasks(NamedTuple):
             padding, rows = self.sequences.real_keys(batch, rows)
             first_row = int32(min(first_row + padding, self.sequences.tokens))
         sequence = Sequence(row_start, column_start, rows, first, end, diagonal, fault)
-        return Task(batch, head, divide(head, self.group)[0], first_row, 1, 0, sequence, WHOLE)
+        return Task(batch, head, divide(head, self.group)[0], first_row, BY_ONE, 0, sequence, WHOLE)
 
 
 @device

@@ -5,19 +5,21 @@ from typing import Annotated, Any, NamedTuple
 from ...language.arithmetic import divide, int32
 from ...language.declarations import struct
 from ...language.threads import block_index, sync_warp
-from ...language.types import Int32, Registers, When
+from ...language.types import ABSENT, Registers, When
 from ...ptx.overlap import let_next_kernel_start, wait_for_previous_kernel
 from ...spec.specialisation import Specialisation
+from .divisor import BY_ONE, Divisor
 from .faults import BLOCK_TABLE, NO_FAULT
 from .mask import Mask
 from .matrices import Matrix, Tensor
+from .page_lookups import PageLookups
 from .results import LogSumExp, Partials
 from .rotary import Rotary
 from .schedule import Schedule
 from .scoring import Scoring
 from .sequences import Sequences
 from .softmax import OnlineSoftmax
-from .task import WHOLE, Task
+from .task import WHOLE, Sequence, Task
 from .task_list import ENTRIES, TaskList
 
 
@@ -32,7 +34,7 @@ class ForwardParams(NamedTuple):
     mask: Mask
     schedule: Schedule
     sequences: Sequences
-    group: Int32  # this many heads of Q share each head of K and V
+    group: Divisor  # this many heads of Q share each head of K and V
     rotary: Annotated[Rotary, When(Rotary, "rotary")]
     partials: Annotated[Partials, When(Partials, "splits_keys")]
     listed: Annotated[TaskList, When(TaskList, "lists_tasks")]
@@ -58,19 +60,31 @@ class ForwardParams(NamedTuple):
         """
         schedule = self._schedule(config)
         batch, head, tile = schedule.place(number)
-        split, group = int32(0), int32(1)
-        if config.packs_heads:
-            head, group = int32(head * self.group), self.group
+        split = int32(0)
         if config.lists_tasks:
-            batch, tile, split = self.listed.entry(schedule.tasks_per_head - 1 - tile)
-        elif config.splits_keys:
-            batch, split = divide(batch, self.partials.splits)
-        elif config.varlen:
-            batch, tile = self.sequences.packing.find(config, tile, config.block_q, 1)
-        place = batch, head, divide(head, self.group)[0], int32(tile * config.block_q), group, split
-        task = Task(*place, self.sequences.find(config, batch), WHOLE)
+            batch, piece = self.listed.entry(schedule.tasks_per_head - 1 - tile)
+            sequence, tiles, splits, first_partial, _ = self.listed.record(batch)
+            sequence = self._with_page_fault(config, batch, sequence)
+            split, tile = divide(piece, tiles)
+            tile = int32(tiles - 1 - tile)  # a causal sequence's last tile is its longest
+        else:
+            if config.splits_keys:
+                batch, split = divide(batch, self.partials.splits)
+                splits = self.partials.splits
+                first_partial = batch * splits * self.partials.heads * self.sequences.tokens
+            elif config.varlen:
+                batch, tile = self.sequences.packing.find(config, tile, config.block_q, 1)
+            sequence = self.sequences.find(config, batch)
+
+        if config.packs_heads:
+            heads, group = (int32(head * self.group.value), head), self.group
+        else:
+            heads, group = (head, self.group.divide(head)[0]), BY_ONE
+        place = batch, heads[0], heads[1], int32(tile * config.block_q), group, split
+        task = Task(*place, sequence, WHOLE)
         if config.splits_keys:
-            splits, partial = self._splits(config, task)
+            partial = first_partial + split * self.partials.heads * sequence.tokens
+            partial = int32(partial if splits > 1 else WHOLE)
             return Task(*place, self.mask.split(config, task, splits), partial)
         return task
 
@@ -80,14 +94,11 @@ class ForwardParams(NamedTuple):
             tiles = self.listed.total(ENTRIES)
         return Schedule(heads, all_heads, section_heads, tiles)
 
-    def _splits(self, config: Specialisation, task: Task) -> tuple[int, int]:
-        """Return the sequence's number of splits, and the task's first row of `Partials`."""
-        rows, splits = self.partials.heads * task.sequence.tokens, self.partials.splits
-        first = task.batch * splits * rows
-        if config.lists_tasks:
-            record = self.listed.record(task.batch)
-            splits, first = record.splits, record.first_partial
-        return splits, int32(first + task.split * rows if splits > 1 else WHOLE)
+    def _with_page_fault(self, config: Specialisation, batch: int, sequence: Sequence) -> Sequence:
+        q_start, k_start, tokens, first_key, end_key, diagonal, fault = sequence
+        if config.paged and self.listed.lacks_page(batch) and not fault:
+            fault = int32(BLOCK_TABLE)
+        return Sequence(q_start, k_start, tokens, first_key, end_key, diagonal, fault)
 
     def matrices(self, config: Specialisation, task: Task) -> tuple[Matrix, Matrix, Matrix, Matrix]:
         """Return the task's Q, K, V and O."""
@@ -98,14 +109,18 @@ class ForwardParams(NamedTuple):
             self.out_rows(config, task),
         )
 
+    def lookups(
+        self, config: Specialisation, task: Task, warps: int, pages: Registers
+    ) -> PageLookups:
+        table = self.sequences.cache.pages if config.paged else ABSENT
+        return PageLookups(config, table, task.batch, warps, pages)
+
     def out_rows(self, config: Specialisation, task: Task) -> Matrix:
         return self.out.query_rows(config, config.out_element, task)
 
     def check(self, config: Specialisation, softmax: OnlineSoftmax, task: Task) -> None:
         """If the task's sequence has a bad length or page, make its rows NaN and tell the host."""
         fault = task.sequence.fault
-        if config.paged:
-            fault = BLOCK_TABLE if self.listed.lacks_page(task.batch) and not fault else fault
         if config.checks_in_tasks:
             self.sequences.report(task, fault)
             sync_warp()  # this tells the compiler that the lanes reconverge after the report

@@ -2,12 +2,12 @@
 
 from typing import Annotated, NamedTuple
 
-from ...language.arithmetic import divide
 from ...language.declarations import device, struct
 from ...language.memory import Pointer, ptr, reinterpret
 from ...language.types import Int32, Int64, MachineType
 from ...spec.element import Element
 from ...spec.specialisation import Specialisation
+from .divisor import Divisor
 from .sequences import Cache
 from .tables import PageTable
 from .task import Span, Task
@@ -42,10 +42,10 @@ class PackedMatrix(NamedTuple):
     rows: int
     stride: int
     head_stride: int
-    group: int
+    group: Divisor
 
     def offset(self, row: int) -> int:
-        token, member = divide(row, self.group)
+        token, member = self.group.divide(row)
         return token * self.stride + member * self.head_stride
 
     def at(self, row: int, column: int) -> Pointer:
@@ -69,7 +69,9 @@ class PagedMatrix(NamedTuple):
     batch: int
 
     def offset(self, row: int) -> int:
-        page, slot = self.table.find_readable(self.batch, row)
+        return self.offset_in(*self.table.readable(self.table.unchecked(self.batch, row), row))
+
+    def offset_in(self, page: int, slot: int) -> int:
         return page * self.page_stride + slot * self.stride
 
     def at(self, row: int, column: int) -> Pointer:

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...language.arithmetic import int32
-from ...language.declarations import Config, device, struct
+from ...language.arithmetic import int32, no_unroll
+from ...language.declarations import device, struct
 from ...language.memory import Pointer, ptr
-from ...language.threads import shared_memory, sync_block, thread_index
+from ...language.threads import any_lane, shared_memory, sync_block, thread_index
 from ...language.types import Int32, Int32Pointer
 from ...spec.features import Features
 from .faults import CU_SEQLENS_K, CU_SEQLENS_Q, MAX_SEQLEN_K, MAX_SEQLEN_Q, NO_FAULT, Faults
@@ -82,6 +82,15 @@ class Starts(NamedTuple):
         start = self.given.read(batch, 0)
         return int32(start if batch > 0 and 0 <= start <= self.total else 0)
 
+    def limits(self, batch: int, batch_size: int) -> tuple[int, int]:
+        """Return a sequence's start and end as they are given."""
+        end = self.given.read(min(int32(batch + 1), batch_size), 0)
+        return self.given.read(batch, 0), end if batch < batch_size else self.total
+
+    def is_in_order(self, batch: int, batch_size: int) -> bool:
+        start, end = self.limits(batch, batch_size)
+        return (start <= end) & ((batch > 0) | (start == 0))
+
     def falls_after(self, batch: int, batch_size: int) -> bool:
         """Return whether the next sequence ends before it starts, which may be this one's fault."""
         following = self.given.read(min(batch + 2, batch_size), 0)
@@ -91,23 +100,23 @@ class Starts(NamedTuple):
         """Return a sequence's length, which is that of its extent unless it has a fault."""
         return max(int32(self.usable(min(batch + 1, batch_size)) - self.usable(batch)), int32(0))
 
-    def place(self, batch: int, batch_size: int, taken: int, words: Pointer) -> bool:
-        """Write an extent that avoids the first `taken` rows. Return whether it is as given."""
-        start = end = max(self.usable(batch), int32(taken * self.is_written))
-        is_as_given = start == self.given.read(batch, 0)
-        if batch < batch_size:
-            end = max(start, self.usable(batch + 1))
-            is_as_given &= end == self.given.read(batch + 1, 0)
-        else:
-            end = self.total
-        words[0], words[1] = start, end - start
-        return is_as_given
+    def place(self, batch: int, batch_size: int, is_sound: bool) -> tuple[int, int, bool]:
+        """Return an extent's start and length, and whether they are as given."""
+        given_start, given_end = self.limits(batch, batch_size)
+        if is_sound:
+            return given_start, int32(given_end - given_start), True
+        start = self.usable(batch)
+        for earlier in no_unroll(range(int32(0), int32(batch * self.is_written))):
+            start = max(start, self.usable(earlier))
+        end = max(start, self.usable(batch + 1)) if batch < batch_size else self.total
+        return start, int32(end - start), (start == given_start) & (end == given_end)
 
 
 @dataclass(frozen=True)
 class PackingConfig:
-    threads: int = 128
-    shared_bytes: int = 128 * 2 * 4
+    threads: int = 512
+    shared_bytes: int = 4 * threads // 32
+    cached: bool = False  # a cache's new keys are packed as the queries are
 
 
 class PackingCheck(NamedTuple):
@@ -119,40 +128,49 @@ class PackingCheck(NamedTuple):
 
 
 @device
-def check_packing(config: Config, work: PackingCheck) -> None:
-    """Write every sequence's extent. One block runs, and each thread takes a run of sequences."""
-    packing, q, k = work.packing, work.q, work.k
-    share = packing.batch_size // config.threads + 1
-    first = thread_index() * share
-    run = range(first, min(first + share, packing.batch_size + 1))
+def own_sequences(config: PackingConfig, sequences: int) -> range:
+    """Return the thread's sequences, in a kernel of one block."""
+    return range(thread_index(), int32(sequences), int32(config.threads))
 
-    q_taken = k_taken = int32(0)
-    for batch in run:
-        q_taken, k_taken = max(q_taken, q.usable(batch)), max(k_taken, k.usable(batch))
-    by_thread = shared_memory(np.int32)
-    by_thread[2 * thread_index()], by_thread[2 * thread_index() + 1] = q_taken, k_taken
-    sync_block()  # every thread has written its run's largest starts
 
-    q_taken = k_taken = int32(0)
-    for earlier in range(thread_index() if first <= packing.batch_size else 0):
-        q_taken = max(q_taken, int32(int(by_thread[2 * earlier])))
-        k_taken = max(k_taken, int32(int(by_thread[2 * earlier + 1])))
-    for batch in run:
-        words, is_padding = packing.extent(batch), batch == packing.batch_size
-        q_is_right = q.place(batch, packing.batch_size, q_taken, ptr(words, _Q))
-        k_is_right = k.place(batch, packing.batch_size, k_taken, ptr(words, _K))
-        if work.appends and q.falls_after(batch, packing.batch_size):
+@device
+def check_packing(config: PackingConfig, work: PackingCheck) -> None:
+    """Write every sequence's extent. One block runs."""
+    packing, size = work.packing, work.packing.batch_size
+    is_sound = _are_all_in_order(config, work)
+    for batch in no_unroll(own_sequences(config, size + 1)):
+        q_start, tokens, q_is_right = work.q.place(batch, size, is_sound)
+        k_start, keys, k_is_right = q_start, tokens, True
+        if not config.cached:
+            k_start, keys, k_is_right = work.k.place(batch, size, is_sound)
+        if not is_sound and work.appends and work.q.falls_after(batch, size):
             q_is_right = False
-        q_taken, k_taken = int32(int(words[_Q])), int32(int(words[_K]))
-        fault = NO_FAULT
+        fault, is_padding = NO_FAULT, batch == size
         if not (q_is_right and k_is_right):
             fault = CU_SEQLENS_K if q_is_right else CU_SEQLENS_Q
-        elif not is_padding and words[_Q + 1] > q.longest:
+        elif not is_padding and tokens > work.q.longest:
             fault = MAX_SEQLEN_Q
-        elif not is_padding and words[_K + 1] > k.longest:
+        elif not is_padding and keys > work.k.longest:
             fault = MAX_SEQLEN_K
+        words = packing.extent(batch)
+        words[_Q], words[_Q + 1], words[_K], words[_K + 1] = q_start, tokens, k_start, keys
         words[_FAULT] = fault
         if fault and (batch == 0 or not is_padding):  # the last sequence shares the padding's start
             work.faults.report(fault, batch)
     if thread_index() == 0:
         packing.words[0] = 0
+
+
+@device
+def _are_all_in_order(config: PackingConfig, work: PackingCheck) -> bool:
+    """Return whether all starts rise from 0 and stay in their array, as they nearly always do."""
+    size, is_sound = work.packing.batch_size, True
+    for batch in no_unroll(own_sequences(config, size + 1)):
+        is_sound &= work.q.is_in_order(batch, size)
+        if not config.cached:
+            is_sound &= work.k.is_in_order(batch, size)
+    falls_by_warp, falls = shared_memory(np.int32), any_lane(not is_sound)
+    if thread_index() % 32 == 0:
+        falls_by_warp[thread_index() // 32] = falls
+    sync_block()  # every warp has written its finding
+    return not any_lane(falls_by_warp[thread_index() % (config.threads // 32)] != 0)

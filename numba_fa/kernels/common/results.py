@@ -4,13 +4,15 @@ from typing import NamedTuple
 
 from ...language.arithmetic import int32, unroll
 from ...language.declarations import struct
-from ...language.memory import Pointer, ptr
+from ...language.memory import Pointer, ptr, store_vector
 from ...language.threads import thread_index
 from ...language.types import Float32Pointer, Int32, Registers, TotalPointer
 from ...spec.specialisation import Specialisation
 from .fragments import column_of, row_of, sum_across_lanes
 from .softmax import OnlineSoftmax
 from .task import Task
+
+FIRST_COLUMN = 4  # this keeps groups of four columns aligned in a row of `Partials`
 
 
 @struct
@@ -43,14 +45,14 @@ class Partials(NamedTuple):
     are huge.
     """
 
-    data: TotalPointer  # each row has O's columns, and then m and l
+    data: TotalPointer  # each row has m, l and two unused values, and then O's columns
     heads: Int32
     splits: Int32  # each sequence has so many, unless the tasks are listed
-    columns: Int32
+    width: Int32  # of a row
 
     def at(self, row: int) -> Pointer:
         """Return a row. They follow in the order [sequence, split, head, token]."""
-        return ptr(self.data, row * (self.columns + 2))
+        return ptr(self.data, row * self.width)
 
     def store(self, softmax: OnlineSoftmax, acc: Registers, task: Task, first_query: int) -> None:
         config = softmax.config
@@ -61,9 +63,9 @@ class Partials(NamedTuple):
                 if query < task.queries():
                     head, token = task.head_and_token(config, query)
                     state = self.at(task.partial + head * task.sequence.tokens + token)
-                    for i in unroll(range(2 * acc.shape[1])):
-                        if column_of(i // 2, i % 2) < config.head_dim_v:
-                            state[column_of(i // 2, i % 2)] = acc[m, i // 2, r, i % 2]
+                    for n in unroll(range(acc.shape[1])):
+                        if column_of(n, 0) < config.head_dim_v:
+                            pair = acc[m, n, r, 0], acc[m, n, r, 1]
+                            store_vector(ptr(state, FIRST_COLUMN + column_of(n, 0)), pair)
                     if thread_index() % 4 == 0:
-                        state[config.head_dim_v] = softmax.row_max[m, r]
-                        state[config.head_dim_v + 1] = total
+                        store_vector(state, (softmax.row_max[m, r], total))

@@ -1,30 +1,44 @@
-"""Decides how many tasks share a tile's keys. The host and the device both run these rules."""
+"""Decides how many tasks share a tile's keys. The host and the device both run these rules.
 
+A call has `tasks` before any is split, and the GPU has `room` to run so many at once.
+"""
+
+import numpy as np
+
+from ...language.arithmetic import divide, int32, unroll
 from ...language.declarations import device
+from ...language.types import Float32
 from ...spec.scalars import MAX_SPLITS
 
-SPLIT_WAVES = 3
-"""Split tiles' tasks fill the GPU at most so many times. Splitting adds at most half as many."""
+SPLIT_WAVES = 4
+"""The tasks of split tiles fill the GPU at most so many times."""
 
-_FEWEST_KEYS = 256
+_FEWEST_KEYS = 128
 
 
 @device
-def wanted_splits(steps: int, tasks: int, all_steps: int, room: int) -> int:
-    """Return into how many parts to cut a task of `steps`, so that all get even shares.
+def even_splits(tasks: int, room: int) -> int:
+    """Return the fewest splits with which tasks of one length nearly fill their last wave."""
+    splits = int32(0)
+    for waves in unroll(range(1, SPLIT_WAVES)):
+        splits, idle = divide(waves * room, tasks)
+        if 7 * idle <= waves * room:
+            break
+    return max(splits, int32(1))
 
-    The whole call has `tasks` of `all_steps` together, and the GPU has `room` for so many at once.
-    """
+
+@device
+def uneven_splits(part: Float32, tasks: int, room: int) -> int:
+    """Return the splits of a task that has this `part` of the call's work."""
+    added = SPLIT_WAVES // 2 * room  # no piece then takes more than half a block's time
     if 3 * tasks <= room:  # give out the idle places by length, and end in a single wave
-        return 1 + steps * (room - tasks) // all_steps
-    if 10 * steps * tasks <= 11 * all_steps:  # tasks of one length must not spill into a new wave
-        return max(steps * room // all_steps, 1)
-    return 1 + SPLIT_WAVES * steps * room // (2 * all_steps)
+        added = room - tasks
+    return int32(1 + int(part * np.float32(int32(added))))
 
 
 @device
 def most_splits(keys: int, rows: int) -> int:
     """Return how many splits a tile of `rows` can have before its partial results cost too much."""
     if keys < 16 * rows:
-        return 1
-    return max(min(keys // max(4 * rows, _FEWEST_KEYS), MAX_SPLITS), 1)
+        return int32(1)
+    return int32(max(min(divide(keys, max(4 * rows, _FEWEST_KEYS))[0], MAX_SPLITS), 1))

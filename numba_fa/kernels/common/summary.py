@@ -76,7 +76,7 @@ class Summary(NamedTuple):
         found, bits = int32(key), int32(0)
         while found < end and not bits:
             word, place = divide(found, WORD_KEYS)
-            for member in range(task.group if config.packs_heads and self.head_stride else 1):
+            for member in range(task.group.value if config.packs_heads and self.head_stride else 1):
                 for i in unroll(range(config.summary_rows)):
                     row = min(int32(first_row + i), last_row)
                     bits = int32(

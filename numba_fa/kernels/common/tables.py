@@ -4,14 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...language.arithmetic import divide, int32, unroll
+from ...language.arithmetic import int32, unroll
 from ...language.declarations import device, struct
 from ...language.memory import Pointer, ptr, reinterpret
 from ...language.threads import any_lane, thread_index
 from ...language.types import BytePointer, Int32, Int64, Real
 from ...spec.element import Element
+from .divisor import Divisor
 
-PAGES_AT_ONCE = 128  # a warp has so many reads of a page table in flight
+PAGES_AT_ONCE = 256  # a warp has so many reads of a page table in flight
 
 
 @struct
@@ -41,10 +42,12 @@ class Integers(NamedTuple):
     column_stride: Int64
     is_wide: Int32
 
+    def at(self, row: int, column: int) -> Pointer:
+        return ptr(self.data, row * self.row_stride + column * self.column_stride)
+
     def read(self, row: int, column: int) -> int:
         """Return an entry. One that does not fit in int32 becomes -2^31, which is never valid."""
-        place = ptr(self.data, row * self.row_stride + column * self.column_stride)
-        halves = reinterpret(place, np.int32)
+        halves = reinterpret(self.at(row, column), np.int32)
         low, high = int(halves[0]), int(halves[self.is_wide])  # no branch parts the two loads
         return int32(-(2**31) if (high != low >> 31) & (self.is_wide != 0) else low)
 
@@ -54,31 +57,37 @@ class PageTable(NamedTuple):
     numbers: Integers  # the axes are [batch, place in the sequence]
     places: Int32
     pages: Int32
-    page_size: Int32
+    page_size: Divisor
 
     def find(self, batch: int, key: int) -> tuple[int, int]:
         """Return the number of a key's page, which may be garbage, and the key's slot in it."""
-        place, slot = divide(key, self.page_size)
-        return self.numbers.read(batch, min(place, int32(self.places - 1))), slot
+        return self.numbers.read(batch, self._place(key)), self.page_size.divide(key)[1]
 
-    def find_readable(self, batch: int, key: int) -> tuple[int, int]:
-        """Return a key's page and slot, with the page clamped to one that exists."""
-        page, slot = self.find(batch, key)
-        return clamp(page, 0, self.pages - 1), slot
+    def unchecked(self, batch: int, key: int) -> int:
+        """Return the low 32 bits of a key's page number. The thread need not wait for them yet."""
+        return int32(int(reinterpret(self.numbers.at(batch, self._place(key)), np.int32)[0]))
+
+    def readable(self, page: int, key: int) -> tuple[int, int]:
+        """Return the nearest page that exists, and the key's slot in it."""
+        return clamp(page, 0, self.pages - 1), self.page_size.divide(key)[1]
 
     def exists(self, page: int) -> bool:
         return (page >= 0) & (page < self.pages)
 
     def lacks_any(self, batch: int, first_key: int, end_key: int, part: int, parts: int) -> bool:
         """Return whether any of these keys lacks its page. `parts` whole warps share the search."""
-        first, _ = divide(max(first_key, 0), self.page_size)
-        last, _ = divide(max(end_key - 1, 0), self.page_size)
-        end, lacks = last + 1 if first_key < end_key else first, False
-        for place in range(first + PAGES_AT_ONCE * part, end, PAGES_AT_ONCE * parts):
+        first, _ = self.page_size.divide(max(first_key, 0))
+        last, _ = self.page_size.divide(max(end_key - 1, 0))
+        place, lacks = int32(first + PAGES_AT_ONCE * part), False
+        while (place <= last) & (first_key < end_key):
             for i in unroll(range(0, PAGES_AT_ONCE, 32)):
                 lanes_place = min(int32(place + i + thread_index() % 32), last)
                 lacks |= not self.exists(self.numbers.read(batch, lanes_place))
+            place = int32(place + PAGES_AT_ONCE * parts)
         return any_lane(lacks)
+
+    def _place(self, key: int) -> int:
+        return min(self.page_size.divide(key)[0], int32(self.places - 1))
 
 
 @device

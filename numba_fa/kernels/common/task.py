@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-from ...language.arithmetic import divide, int32
+from ...language.arithmetic import int32
 from ...language.declarations import struct
 from ...spec.specialisation import Specialisation
+from .divisor import Divisor
 
 WHOLE = -1
 
@@ -51,23 +52,23 @@ class Task(NamedTuple):
     head: int
     kv_head: int
     first_query: int
-    group: int
+    group: Divisor
     split: int
     sequence: Sequence
     partial: int  # the split's results start at this row of `Partials`; it is `WHOLE` if unsplit
 
     def queries(self) -> int:
         """Return the number of queries in the whole sequence."""
-        return int32(self.sequence.tokens * self.group)
+        return int32(self.sequence.tokens * self.group.value)
 
     def token(self, config: Specialisation, query: int) -> int:
-        return divide(query, self.group)[0] if config.packs_heads else query
+        return self.group.divide(query)[0] if config.packs_heads else query
 
     def head_and_token(self, config: Specialisation, query: int) -> tuple[int, int]:
         """Return a query's head and token. Rows past the end get those of the last query."""
         query = min(int32(query), int32(self.queries() - 1))
         if config.packs_heads:
-            token, member = divide(query, self.group)
+            token, member = self.group.divide(query)
             return int32(self.head + member), token
         return int32(self.head), query
 

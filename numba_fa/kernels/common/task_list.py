@@ -2,33 +2,40 @@
 
 from typing import NamedTuple
 
-from ...language.arithmetic import int32
-from ...language.declarations import struct
-from ...language.memory import Pointer, ptr
+from ...language.arithmetic import int32, unroll
+from ...language.declarations import device, struct
+from ...language.memory import Pointer, ptr, store_vector
 from ...language.threads import any_lane, thread_index
 from ...language.types import Int32, Int32Pointer
+from .task import Sequence
 
-# The list starts with a zero that can count tasks, and the totals of entries and of rows.
-COUNTER, ENTRIES, PARTIAL_ROWS, MERGED_ROWS = range(4)
-_HEADER_WORDS, _RECORD_WORDS, _ENTRY_WORDS = 4, 5, 3
+# The list starts with a zero that can count tasks, and the numbers of entries of both kinds.
+COUNTER, ENTRIES, SPLIT_ENTRIES = range(3)
+MOST_CHECKS = 128
+_HEADER_WORDS, _RECORD_WORDS, _ENTRY_WORDS = 4, 12, 2
 
 
 class Record(NamedTuple):
-    """This says how a sequence is split. Only one with several splits has rows to merge."""
+    """This describes a sequence, and how it is cut into tasks."""
 
+    sequence: Sequence
+    tiles: int
     splits: int
-    first_partial: int
-    first_merged: int
-    q_start: int
-    tokens: int
+    first_partial: int  # with several splits, their results start at this row of `Partials`
+    length_class: int
 
 
 @struct
 class TaskList(NamedTuple):
-    """An *entry* is a sequence, one of its tiles and a split. Each head of K makes it a task."""
+    """An *entry* is a sequence and a *piece*, which is a split of one of its tiles.
 
-    words: Int32Pointer  # the header, the records, the flags for missing pages, and the entries
+    Each head of K makes an entry a task. The entries of split sequences are listed once more,
+    for the merge.
+    """
+
+    words: Int32Pointer  # the header, the records, both lists of entries, and the flags for pages
     sequences: Int32
+    most_entries: Int32
     checks: Int32  # so many warps check each sequence's pages, and each writes a flag
 
     def total(self, what: int) -> int:
@@ -36,49 +43,55 @@ class TaskList(NamedTuple):
 
     def record(self, batch: int) -> Record:
         at = self._record(batch)
-        return Record(int(at[0]), int(at[1]), int(at[2]), int(at[3]), int(at[4]))
+        starts, keys = (_word(at, 0), _word(at, 1)), (_word(at, 3), _word(at, 4), _word(at, 5))
+        sequence = Sequence(*starts, _word(at, 2), *keys, _word(at, 6))
+        return Record(sequence, _word(at, 7), _word(at, 8), _word(at, 9), _word(at, 10))
 
-    def write_record(self, batch: int, record: Record) -> None:
+    def write_sequence(self, batch: int, sequence: Sequence, tiles: int) -> None:
         at = self._record(batch)
-        at[0], at[1], at[2], at[3], at[4] = record
+        at[0], at[1], at[2], at[3], at[4], at[5], at[6] = sequence
+        at[7] = tiles
 
-    def entry(self, number: int) -> tuple[int, int, int]:
-        at = self._entry(number)
-        return int32(int(at[0])), int32(int(at[1])), int32(int(at[2]))
+    def write_splits(self, batch: int, splits: int, first_partial: int, length_class: int) -> None:
+        at = self._record(batch)
+        at[8], at[9], at[10] = splits, first_partial, length_class
 
-    def write_entry(self, number: int, batch: int, tile: int, split: int) -> None:
+    def entry(self, number: int) -> tuple[int, int]:
         at = self._entry(number)
-        at[0], at[1], at[2] = batch, tile, split
+        return _word(at, 0), _word(at, 1)
+
+    def split_entry(self, number: int) -> tuple[int, int]:
+        return self.entry(self.most_entries + number)
+
+    def write_entry(self, number: int, batch: int, piece: int) -> None:
+        store_vector(self._entry(int32(number)), (batch, piece))
+
+    def write_split_entry(self, number: int, batch: int, piece: int) -> None:
+        self.write_entry(self.most_entries + number, batch, piece)
 
     def page_flags(self, batch: int) -> Pointer:
         """Return a sequence's flags, of which any that is set means that a page is missing."""
-        return ptr(self._record(self.sequences), batch * self.checks)
+        return ptr(self._entry(2 * self.most_entries), batch * self.checks)
 
     def lacks_page(self, batch: int) -> bool:
         """Return whether a sequence needs a page that does not exist. The whole warp calls this."""
-        lacks = False
-        for first in range(int32(0), self.checks, 32):
-            lacks |= self.page_flags(batch)[min(first + thread_index() % 32, self.checks - 1)] != 0
+        lacks, last = False, int32(self.checks - 1)
+        for first in unroll(range(0, MOST_CHECKS, 32)):
+            lacks |= self.page_flags(batch)[min(int32(first + thread_index() % 32), last)] != 0
         return any_lane(lacks)
-
-    def owner_of(self, merged_row: int) -> int:
-        """Return the sequence that a merged row belongs to."""
-        low, high = int32(0), int32(self.sequences - 1)
-        while low < high:
-            middle = int32(high - (high - low) // 2)
-            if self.record(middle).first_merged <= merged_row:
-                low = middle
-            else:
-                high = int32(middle - 1)
-        return low
 
     def _record(self, batch: int) -> Pointer:
         return ptr(self.words, _HEADER_WORDS + _RECORD_WORDS * batch)
 
     def _entry(self, number: int) -> Pointer:
-        return ptr(self.page_flags(self.sequences), _ENTRY_WORDS * number)
+        return ptr(self._record(self.sequences), _ENTRY_WORDS * number)
+
+
+@device
+def _word(words: Pointer, index: int) -> int:
+    return int32(int(words[index]))
 
 
 def list_words(sequences: int, checks: int, entries: int) -> int:
     """Return the size of a list. This runs on the host."""
-    return _HEADER_WORDS + (_RECORD_WORDS + checks) * sequences + _ENTRY_WORDS * entries
+    return _HEADER_WORDS + (_RECORD_WORDS + checks) * sequences + 2 * _ENTRY_WORDS * entries

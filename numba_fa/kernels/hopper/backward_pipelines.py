@@ -12,6 +12,7 @@ from ...language.types import Registers
 from ...ptx.hopper import barrier_sync, fence_for_async_reads, fence_mbarrier_init
 from ...spec.hopper import HopperBackward
 from ..backward.params import BackwardParams
+from ..common.divisor import BY_ONE
 from ..common.shared_tiles import SharedTile, shared_tile
 from ..common.task import Task
 from .pipeline import Pipeline
@@ -47,7 +48,7 @@ class BackwardPipelines(NamedTuple):
 
     def receive_task(self, params: BackwardParams) -> Task:
         self.held.acquire()
-        return self.tasks.read(params.tasks.sequences, 1)
+        return self.tasks.read(params.tasks.sequences, BY_ONE)
 
     def receive_step(self) -> tuple[Tiles, Pointer]:
         self.streamed.acquire()

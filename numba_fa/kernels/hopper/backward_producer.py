@@ -7,7 +7,7 @@ from ...language.declarations import device
 from ...language.memory import ptr
 from ...language.tensor_maps import address_of
 from ...language.threads import block_index
-from ...language.types import ABSENT, TensorMapArgument
+from ...language.types import TensorMapArgument
 from ...ptx.hopper import bulk_load
 from ...spec.hopper import HopperBackward
 from ..backward.params import BackwardParams
@@ -51,8 +51,8 @@ def _send(
     if task.first_query >= task.sequence.tokens:
         return
     params = arguments.params
-    qk = KeySource(config, address_of(arguments.streamed_qk), params.streamed.qk, ABSENT)
-    ov = KeySource(config, address_of(arguments.streamed_ov), params.streamed.ov, ABSENT)
+    qk = KeySource(config, address_of(arguments.streamed_qk), params.streamed.qk)
+    ov = KeySource(config, address_of(arguments.streamed_ov), params.streamed.ov)
     walk = params.walk(config, task)
     step, is_sent = walk.first(), False
     while walk.has(step):
@@ -79,8 +79,8 @@ def _send_task(
     task: Task,
 ) -> None:
     arrays, span = arguments.params.held, held_span(config, task)
-    qk = KeySource(config, address_of(arguments.held_qk), arrays.qk, ABSENT)
-    ov = KeySource(config, address_of(arguments.held_ov), arrays.ov, ABSENT)
+    qk = KeySource(config, address_of(arguments.held_qk), arrays.qk)
+    ov = KeySource(config, address_of(arguments.held_ov), arrays.ov)
     pipelines.held.wait_until_empty()
     pipelines.tasks.write(task)
     first = pipelines.held_tiles(0)

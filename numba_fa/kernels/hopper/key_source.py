@@ -16,7 +16,6 @@ from ...ptx.chunks import CHUNK_BYTES, Chunk
 from ...ptx.hopper import tma_load
 from ...spec.hopper import HopperSpecialisation
 from ..common.matrices import Tensor
-from ..common.sequences import Cache
 from ..common.tables import clamp
 from ..common.task import Span
 
@@ -32,29 +31,30 @@ class KeySource(NamedTuple):
     config: HopperSpecialisation
     map: TensorMap
     tensor: Tensor
-    cache: Cache
 
     def load(
         self, tile: Pointer, rows: int, width: int, span: Span, token: int, barrier: Pointer
     ) -> None:
         """Start copying `rows` rows from `token` on, in panels of 128 bytes across."""
-        corner, box_columns = (
-            self._corner(span, int32(token), rows),
-            self.config.kv_element.panel_values,
-        )
-        for column in unroll(range(0, width, box_columns)):
+        corner = int32(token), int32(span.head), int32(span.batch)
+        if self.config.per_task_key_range:
+            corner = self.clipped_corner(span, token, rows, span.batch, span.start + token)
+        self.load_box(tile, rows, width, corner, barrier)
+
+    def load_box(
+        self, tile: Pointer, rows: int, width: int, corner: tuple[int, int, int], barrier: Pointer
+    ) -> None:
+        """Start copying a box to each panel of a tile of `rows`, which `tile` points into."""
+        for column in unroll(range(0, width, self.config.kv_element.panel_values)):
             box = reinterpret(ptr(tile, column * rows), Chunk)
             tma_load(box, self.map, column, corner[0], corner[1], corner[2], barrier)
 
-    def _corner(self, span: Span, token: int, box_rows: int) -> tuple[int, int, int]:
-        """Return the token, head and batch coordinates of the box that starts at `token`."""
-        if not self.config.per_task_key_range:
-            return token, int32(span.head), int32(span.batch)
-        entry, place = int32(span.batch), int32(span.start + token)
-        if self.config.paged:  # the whole box lies in one page
-            entry, place = self.cache.pages.find_readable(span.batch, token)
-        skipped = clamp(token + box_rows - span.tokens, 0, box_rows)
-        offset = self.tensor.offset(entry, place - skipped, span.head)
+    def clipped_corner(
+        self, span: Span, token: int, box_rows: int, entry: int, place: int
+    ) -> tuple[int, int, int]:
+        """Return the coordinates of the box from `token` on, which is at [entry, place]."""
+        skipped = clamp(int32(token) + box_rows - span.tokens, 0, box_rows)
+        offset = self.tensor.offset(int32(entry), int32(place) - skipped, span.head)
         offset >>= self.config.kv_element.log2_chunk_values
         return skipped, int32(offset & _DIGIT - 1), int32(offset >> 30 & _DIGIT - 1)
 

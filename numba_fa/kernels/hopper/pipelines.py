@@ -8,20 +8,19 @@ from ...language.arithmetic import int32, unroll
 from ...language.declarations import device, struct
 from ...language.memory import Pointer, ptr, reinterpret
 from ...language.tensor_maps import TensorMap
-from ...language.threads import shared_memory, sync_block, thread_index
+from ...language.threads import shared_memory, sync_block, sync_warp, thread_index
 from ...language.types import Registers
 from ...ptx.chunks import Chunk
 from ...ptx.hopper import fence_mbarrier_init, tma_load
 from ...spec.hopper import HopperSpecialisation
 from ..common.forward_params import ForwardParams
 from ..common.matrices import Matrix
-from ..common.task import Task
+from ..common.page_lookups import PageLookups
+from ..common.task import Span, Task
 from .key_source import KeySource
 from .pipeline import Pipeline
-from .task_slots import PRODUCER_THREADS, TaskSlots, is_leader
+from .task_slots import PRODUCER_THREADS, PRODUCER_WARPS, TaskSlots, is_leader
 from .wgmma_products import panel_tile, query_tile
-
-_PRODUCER_WARPS = PRODUCER_THREADS // 32
 
 
 @struct
@@ -55,7 +54,7 @@ class Pipelines(NamedTuple):
             self.tasks.write(task)
         for row in range(0, config.block_q, 64):
             tile = query_tile(config, ptr(tiles, row * config.qk_width))
-            tile.start_gather(q, int32(task.first_query + row), _PRODUCER_WARPS)
+            tile.start_gather(q, int32(task.first_query + row), PRODUCER_WARPS)
         self.tasks.finish_gather()
 
     def send_keys(self, pipeline: Pipeline, source: KeySource, task: Task, key: int) -> None:
@@ -65,11 +64,33 @@ class Pipelines(NamedTuple):
         rows = self.config.block_k
         source.load(tile, rows, pipeline.stage_values // rows, task.keys(), key, full)
 
-    def gather_keys(self, pipeline: Pipeline, matrix: Matrix, columns: int, key: int) -> None:
-        """Do what `send_keys` does, with all the producer's threads."""
+    def send_pages(
+        self,
+        pipeline: Pipeline,
+        source: KeySource,
+        pages: PageLookups,
+        span: Span,
+        key: int,
+        box_rows: int,
+    ) -> None:
+        """Do what `send_keys` does, in boxes that lie within pages, with a thread for each."""
+        element, rows = self.config.kv_element, self.config.block_k
+        row, width, lane = pages.row(0), pipeline.stage_values // rows, thread_index() % 32
+        corner = source.clipped_corner(span, key + row, box_rows, *pages.find(key, 0))
+        has_box = (lane & box_rows - 1 == 0) & (lane < rows // PRODUCER_WARPS)
+        tile = pipeline.wait_until_empty()
+        full = pipeline.expect_bytes(has_box * box_rows * width * element.bytes)
+        if has_box:
+            source.load_box(ptr(tile, int32(row * element.panel_values)), rows, width, corner, full)
+        sync_warp()  # this tells the compiler that the lanes reconverge
+
+    def gather_keys(
+        self, pipeline: Pipeline, matrix: Matrix, pages: PageLookups, columns: int, key: int
+    ) -> None:
+        """Do what `send_keys` does, with `cp.async` in all the producer's threads."""
         data = pipeline.wait_until_empty()
         tile = panel_tile(self.config, matrix.element, data, self.config.block_k, columns)
-        tile.start_gather(matrix, key, _PRODUCER_WARPS)
+        pages.start_load(tile, matrix, key)
         pipeline.arrive_after_copies()
 
     # ---- For consumers ----
@@ -103,8 +124,9 @@ def open_pipelines(config: HopperSpecialisation, positions: Registers) -> Pipeli
     v = Pipeline(k.end(), config.stages, v_values, k.barriers_end(), ptr(positions, 2), gathers)
     if thread_index() == 0:
         q.initialise(1 + PRODUCER_THREADS * config.packs_heads, 32 * config.warps)
-        k.initialise(PRODUCER_THREADS if gathers else 1, config.warps)
-        v.initialise(PRODUCER_THREADS if gathers else 1, config.warps)
+        senders = PRODUCER_THREADS if config.all_send_keys else 1
+        k.initialise(senders, config.warps)
+        v.initialise(senders, config.warps)
         fence_mbarrier_init()
     sync_block()  # the barriers are ready
     return Pipelines(config, q, k, v, TaskSlots(config, q, reinterpret(v.barriers_end(), np.int32)))

@@ -1,26 +1,30 @@
 """The Hopper forward kernel's producer, which loads each tile ahead of its use.
 
-One thread is enough to drive the TMA. But the TMA copies only boxes, so all four warps of the
-producer gather the rows of a packed GQA group, and those of small pages, with `cp.async`.
+One thread is enough to drive the TMA, unless each page is a box of its own. All 128 threads gather
+what is no box with `cp.async`: the rows of a packed GQA group, and those of small pages.
 """
 
 from typing import Annotated, NamedTuple
 
+import numpy as np
+
 from ...language.arithmetic import int32
 from ...language.declarations import device, struct
+from ...language.memory import registers
 from ...language.tensor_maps import address_of
 from ...language.threads import block_index
-from ...language.types import TensorMapArgument, When
+from ...language.types import Int32, TensorMapArgument, When
 from ...ptx.ampere import cp_async_wait
 from ...spec.hopper import HopperSpecialisation
 from ..common.forward_params import ForwardParams
 from ..common.matrices import Tensor
+from ..common.page_lookups import PageLookups
 from ..common.task import Task
 from .key_source import KeySource
 from .persistent import IDLE, PersistentScheduler
 from .pipeline import Pipeline
 from .pipelines import Pipelines
-from .task_slots import is_leader
+from .task_slots import PRODUCER_WARPS, is_leader
 
 
 class Mapped(NamedTuple):
@@ -30,6 +34,7 @@ class Mapped(NamedTuple):
 class HopperForwardParams(NamedTuple):
     params: ForwardParams
     scheduler: PersistentScheduler
+    box_rows: Int32  # of the maps of K and V
     q: Annotated[Mapped, When(Mapped, "maps_queries")]
     k: Annotated[Mapped, When(Mapped, "maps_keys")]
     v: Annotated[Mapped, When(Mapped, "maps_keys")]
@@ -63,26 +68,46 @@ def _send(
     if config.varlen and task.first_query >= task.queries():  # this spare tile has no queries
         return
     key, key_end = params.mask.key_span(config, task)
-    if not (config.gathers_keys or is_leader(config)):
+    if not (config.all_send_keys or is_leader(config)):
         key_end = key
-    k = _Stream(config, pipelines.k, params.k, arguments.k, config.head_dim)
-    v = _Stream(config, pipelines.v, params.v, arguments.v, config.head_dim_v)
+    pages = params.lookups(config, task, PRODUCER_WARPS, registers((2, 2), np.int32(0)))
+    k = _Stream(config, pipelines.k, params.k, arguments.k, config.head_dim, pages)
+    v = _Stream(config, pipelines.v, params.v, arguments.v, config.head_dim_v, pages)
+    if key < key_end:
+        pages.look_ahead(key)
 
     # If Q's only stage is in use until the previous task ends, start loading K first.
     k_first = config.q_stages == 1 and not config.q_in_registers
     if k_first and key < key_end:
-        k.send(pipelines, params, task, key)
+        _look_past(config, params, pages, task, key, key_end)
+        k.send(pipelines, arguments, task, key)
     if config.maps_queries:
         pipelines.send_task(task, address_of(arguments.q.map))
     else:
         pipelines.gather_task(task, params.q.query_rows(config, config.q_element, task))
     if not k_first and key < key_end:
-        k.send(pipelines, params, task, key)
+        _look_past(config, params, pages, task, key, key_end)
+        k.send(pipelines, arguments, task, key)
     while key < key_end:
-        v.send(pipelines, params, task, key)
+        v.send(pipelines, arguments, task, key)
         key = params.mask.next_unmasked(config, task, key + config.block_k, key_end)
         if key < key_end:
-            k.send(pipelines, params, task, key)
+            _look_past(config, params, pages, task, key, key_end)
+            k.send(pipelines, arguments, task, key)
+
+
+@device
+def _look_past(
+    config: HopperSpecialisation,
+    params: ForwardParams,
+    pages: PageLookups,
+    task: Task,
+    key: int,
+    end: int,
+) -> None:
+    """Make the block at `key` the current one of the lookups."""
+    if config.paged:
+        pages.look_ahead(params.mask.next_unmasked(config, task, key + config.block_k, end))
 
 
 @struct
@@ -94,12 +119,18 @@ class _Stream(NamedTuple):
     tensor: Tensor
     mapped: Mapped
     columns: int
+    pages: PageLookups
 
-    def send(self, pipelines: Pipelines, params: ForwardParams, task: Task, key: int) -> None:
-        cache = params.sequences.cache
+    def send(
+        self, pipelines: Pipelines, arguments: HopperForwardParams, task: Task, key: int
+    ) -> None:
         if self.config.gathers_keys:
-            rows = self.tensor.key_rows(self.config, task, cache)
-            pipelines.gather_keys(self.pipeline, rows, self.columns, key)
+            rows = self.tensor.key_rows(self.config, task, arguments.params.sequences.cache)
+            pipelines.gather_keys(self.pipeline, rows, self.pages, self.columns, key)
+            return
+        source = KeySource(self.config, address_of(self.mapped.map), self.tensor)
+        if self.config.paged:
+            box_rows = arguments.box_rows
+            pipelines.send_pages(self.pipeline, source, self.pages, task.keys(), key, box_rows)
         else:
-            source = KeySource(self.config, address_of(self.mapped.map), self.tensor, cache)
             pipelines.send_keys(self.pipeline, source, task, key)

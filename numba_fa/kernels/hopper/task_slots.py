@@ -8,6 +8,7 @@ from ...language.memory import Pointer, ptr
 from ...language.threads import from_lane, sync_warp, thread_index
 from ...ptx.hopper import barrier_sync
 from ...spec.hopper import HopperSpecialisation
+from ..common.divisor import BY_ONE, Divisor
 from ..common.sequences import Sequences
 from ..common.task import WHOLE, Sequence, Task
 from .pipeline import Pipeline
@@ -15,7 +16,8 @@ from .pipeline import Pipeline
 NO_TASK = -1
 """A task with this `first_query` tells the consumers to stop."""
 
-PRODUCER_THREADS = 128
+PRODUCER_WARPS = 4
+PRODUCER_THREADS = 32 * PRODUCER_WARPS
 _PRODUCER_BARRIER = 5  # `PingPong` has 1 to 4
 
 
@@ -71,7 +73,7 @@ class TaskSlots(NamedTuple):
 
     # ---- For consumers ----
 
-    def read(self, sequences: Sequences, group: int) -> Task:
+    def read(self, sequences: Sequences, group: Divisor) -> Task:
         """Return the stage's task. Call this after the stage's `acquire`."""
         slot = self._slot()
         if self.config.per_task_key_range:
@@ -84,7 +86,7 @@ class TaskSlots(NamedTuple):
         head = _uniform(slot, 1) if self.config.transposed else int(slot[1])
         place = int(slot[0]), head, int(slot[2]), _uniform(slot, 3)
         partial = _uniform(slot, 12) if self.config.splits_keys else WHOLE
-        packed_heads = group if self.config.packs_heads else 1
+        packed_heads = group if self.config.packs_heads else BY_ONE
         return Task(*place, packed_heads, split, sequence, partial)
 
     def release(self) -> None:

@@ -151,7 +151,7 @@ def _find_overlaps(config: AppendConfig, work: Append, own_group: int, other_gro
 
 @device
 def _slot_range(config: AppendConfig, work: Append, number: int) -> SlotRange:
-    size = work.cache.pages.page_size
+    size = work.cache.pages.page_size.value
     if config.varlen:
         batch, nth = work.packing.find(config, number, size, SPARE_CLAIMS)
     else:

@@ -1,6 +1,7 @@
 """Cuts sequences whose lengths are on the device into tasks of even size, and checks their pages.
 
-The list depends on nothing but the lengths, so a call gives the same bits on every run.
+The splits depend on nothing but the lengths, so a call gives the same bits on every run. Only the
+order of the tasks may vary. Attention waits for this kernel, so its path is kept short.
 """
 
 from dataclasses import dataclass
@@ -8,34 +9,39 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from ...language.arithmetic import divide, int32, unroll
+from ...language.arithmetic import divide, int32, log2, no_unroll, reciprocal, unroll
 from ...language.declarations import device
-from ...language.memory import Pointer, ptr, registers
-from ...language.threads import block_index, from_lane, shared_memory, sync_block, thread_index
-from ...language.types import Int32, Registers, When
-from ...ptx.overlap import let_next_kernel_start
+from ...language.memory import Pointer, ptr
+from ...language.threads import block_index, shared_memory, sync_block, thread_index
+from ...language.types import Float32, Int32, When
+from ...ptx.atomics import add_shared, raise_shared
+from ...ptx.overlap import let_next_kernel_start, wait_for_previous_kernel
 from ...spec.features import Features
+from ..common.divisor import Divisor
 from ..common.faults import NO_FAULT
 from ..common.mask import Mask
-from ..common.packing import PackingCheck, PackingConfig, check_packing
+from ..common.packing import PackingCheck, PackingConfig, check_packing, own_sequences
 from ..common.sequences import Sequences
-from ..common.splitting import most_splits, wanted_splits
+from ..common.splitting import even_splits, most_splits, uneven_splits
 from ..common.task import Sequence
-from ..common.task_list import COUNTER, ENTRIES, MERGED_ROWS, PARTIAL_ROWS, Record, TaskList
+from ..common.task_list import COUNTER, ENTRIES, SPLIT_ENTRIES, TaskList
 
 WARPS = PackingConfig.threads // 32
 
-# Long tasks must start first. Sorting them into a few classes of length is enough for that.
-_CLASSES = 4
-# These are counted besides each class's entries.
-_PARTIAL, _MERGED, _COUNTS = _CLASSES, _CLASSES + 1, _CLASSES + 2
-_FIRST_SUM = PackingConfig.shared_bytes // 8
+# Long tasks must start first. A counting sort into classes of length is enough for that.
+_CLASSES = 24
+
+# The block adds up these words of shared memory. Each class has a size and a cursor.
+_FIRST_SUM = PackingConfig.shared_bytes // 4
+_SIZES, _CURSORS = 0, _CLASSES
+_TILES, _STEPS, _LONGEST, _PARTIAL_ROWS, _SPLIT_ENTRIES, _SUMS = range(
+    2 * _CLASSES, 2 * _CLASSES + 6
+)
 
 
 @dataclass(frozen=True)
-class ListConfig(Features):
-    threads: int = PackingConfig.threads
-    shared_bytes: int = 8 * (_FIRST_SUM + WARPS * (2 + _COUNTS))
+class ListConfig(PackingConfig, Features):
+    shared_bytes: int = 4 * (_FIRST_SUM + _SUMS)
 
 
 class ListParams(NamedTuple):
@@ -43,30 +49,21 @@ class ListParams(NamedTuple):
     check: Annotated[PackingCheck, When(PackingCheck, "varlen")]
     sequences: Sequences
     mask: Mask
-    block_q: Int32
-    block_k: Int32
+    block_q: Divisor
+    step: Divisor  # work is counted in steps of so many keys, of which all tiles have under 2^31
     kv_heads: Int32
     group: Int32
     room: Int32  # the GPU runs so many tasks at once
     splits: Int32  # if this is not 0, every sequence gets so many
-
-
-class Work(NamedTuple):
-    """This is the work of one sequence for one head of K, before it is split."""
-
-    sequence: Sequence
-    tiles: int
-    keys: int  # a tile reads about so many
-    steps: int
+    per_doubling: Float32
+    mixes: Int32
 
 
 def list_tasks(config: ListConfig, params: ListParams) -> None:
     """The first block writes the list. Each warp of the others checks some pages."""
+    wait_for_previous_kernel()
     let_next_kernel_start()
     if block_index() == 0:
-        if config.varlen:
-            check_packing(config, params.check)
-            sync_block()  # the extents are written
         _write_list(config, params)
     elif config.paged:
         _check_pages(config, params, int32(WARPS * (block_index() - 1) + thread_index() // 32))
@@ -74,97 +71,107 @@ def list_tasks(config: ListConfig, params: ListParams) -> None:
 
 @device
 def _write_list(config: ListConfig, params: ListParams) -> None:
-    """Each thread takes a run of sequences. Sums over the earlier runs say where it writes."""
-    tasks, sums = params.tasks, ptr(shared_memory(np.int64), _FIRST_SUM)
-    share = (tasks.sequences - 1) // config.threads + 1
-    run = range(thread_index() * share, min((thread_index() + 1) * share, tasks.sequences))
-
-    own, whole = registers((2,), np.int64(0)), registers((2,), np.int64(0))
-    for batch in run:
-        work = _measure(config, params, batch)
-        own[0] += work.tiles * params.kv_heads
-        own[1] += work.tiles * params.kv_heads * work.steps
-    _prefix_sums(own, whole, sums)
-    unsplit, all_steps = int(whole[0]), max(int(whole[1]), 1)
-
-    cursors, totals = registers((_COUNTS,), np.int64(0)), registers((_COUNTS,), np.int64(0))
-    for batch in run:
-        work = _measure(config, params, batch)
-        splits, kind = _choose_splits(params, work, unsplit, all_steps)
-        _advance(cursors, params, work, splits, kind)
-    _prefix_sums(cursors, totals, ptr(sums, 2 * WARPS))
-    entries = 0
-    for kind in unroll(range(_CLASSES)):
-        cursors[kind] += entries
-        entries += int(totals[kind])
-
-    for batch in run:
-        work = _measure(config, params, batch)
-        splits, kind = _choose_splits(params, work, unsplit, all_steps)
-        rows = int(cursors[_PARTIAL]), int(cursors[_MERGED])
-        tasks.write_record(
-            batch, Record(splits, *rows, work.sequence.q_start, work.sequence.tokens)
-        )
-        number = 0
-        for each in unroll(range(_CLASSES)):
-            number += int(cursors[each]) * (each == kind)
-        for split in range(splits):
-            for tile in range(work.tiles - 1, -1, -1):  # a causal sequence's last is its longest
-                tasks.write_entry(number, batch, tile, split)
-                number += 1
-        _advance(cursors, params, work, splits, kind)
-    if thread_index() == 0:
-        tasks.words[COUNTER], tasks.words[ENTRIES] = 0, entries
-        tasks.words[PARTIAL_ROWS], tasks.words[MERGED_ROWS] = totals[_PARTIAL], totals[_MERGED]
+    """Each thread takes the same sequences in all passes, and so reads only what it wrote."""
+    tasks, sums = params.tasks, ptr(shared_memory(np.int32), _FIRST_SUM)
+    if thread_index() < _SUMS:
+        sums[thread_index()] = 0
+    if config.varlen:
+        check_packing(config, params.check)
+    sync_block()  # the sums are cleared
+    for batch in no_unroll(own_sequences(config, tasks.sequences)):
+        _measure(config, params, sums, batch)
+    sync_block()  # the work is added up
+    for batch in no_unroll(own_sequences(config, tasks.sequences)):
+        _split(config, params, sums, batch)
+    sync_block()  # the classes' sizes are added up
+    for batch in no_unroll(own_sequences(config, tasks.sequences)):
+        _enter(params, sums, batch)
+    if thread_index() == config.threads - 1:
+        tasks.words[COUNTER], tasks.words[ENTRIES] = 0, _entries_before(sums, _CLASSES)
+        tasks.words[SPLIT_ENTRIES] = sums[_SPLIT_ENTRIES]
 
 
 @device
-def _measure(config: ListConfig, params: ListParams, batch: int) -> Work:
-    sequence, mask = params.sequences.find(config, batch), params.mask
-    tiles, _ = divide(sequence.tokens * params.group + params.block_q - 1, params.block_q)
-    middle = sequence.tokens // 2
-    keys = max(mask.end(config, sequence, middle) - mask.start(config, sequence, middle), 0)
-    return Work(sequence, tiles, keys, divide(keys, params.block_k)[0] + 1)
+def _measure(config: ListConfig, params: ListParams, sums: Pointer, batch: int) -> None:
+    sequence = params.sequences.find(config, batch)
+    tiles, rest = params.block_q.divide(sequence.tokens * params.group)
+    tiles = int32(tiles + (rest > 0))
+    params.tasks.write_sequence(batch, sequence, tiles)
+    if tiles:
+        steps = _steps(params, _keys(config, params, sequence))
+        add_shared(ptr(sums, _TILES), tiles)
+        add_shared(ptr(sums, _STEPS), tiles * steps)
+        raise_shared(ptr(sums, _LONGEST), steps)
 
 
 @device
-def _choose_splits(params: ListParams, work: Work, unsplit: int, all_steps: int) -> tuple[int, int]:
-    """Return a sequence's number of splits, and its tasks' class, which is 0 for the longest."""
-    rows = min(work.sequence.tokens * params.group, params.block_q)
-    wanted = wanted_splits(work.steps, unsplit, all_steps, params.room)
-    splits = params.splits if params.splits else min(wanted, most_splits(work.keys, rows))
-    length, kind = 2 * work.steps * params.room, 0  # the first class has half a block's work
-    for _ in unroll(range(_CLASSES - 1)):
-        kind += length < all_steps * splits
-        length *= 3
-    return splits, kind
+def _split(config: ListConfig, params: ListParams, sums: Pointer, batch: int) -> None:
+    sequence, tiles, _, _, _ = params.tasks.record(batch)
+    if not tiles:
+        return
+    keys, rows = _keys(config, params, sequence), int32(sequence.tokens * params.group)
+    part, tile_rows = _part(params, sums, keys), min(rows, params.block_q.value)
+    tasks = int32(int(sums[_TILES]) * params.kv_heads)
+    if 10 * int(sums[_LONGEST]) * int(sums[_TILES]) <= 11 * int(sums[_STEPS]):
+        wanted = even_splits(tasks, params.room)
+    else:
+        wanted = uneven_splits(part, tasks, params.room)
+    splits = params.splits if params.splits else min(wanted, most_splits(keys, tile_rows))
+
+    first_partial, pieces = int32(0), int32(tiles * splits)
+    kind = int32(2 * _class(params, part, splits) + (tiles == 1) * params.mixes)
+    add_shared(ptr(sums, _SIZES + kind), pieces)
+    if splits > 1:
+        first_partial = add_shared(ptr(sums, _PARTIAL_ROWS), rows * params.kv_heads * splits)
+        first = add_shared(ptr(sums, _SPLIT_ENTRIES), pieces)
+        for piece in range(int32(0), pieces):
+            params.tasks.write_split_entry(first + piece, batch, piece)
+    params.tasks.write_splits(batch, splits, first_partial, kind)
 
 
 @device
-def _advance(counts: Registers, params: ListParams, work: Work, splits: int, kind: int) -> None:
-    for each in unroll(range(_CLASSES)):
-        counts[each] += work.tiles * splits * (each == kind)
-    rows = work.sequence.tokens * params.kv_heads * params.group * (splits > 1)
-    counts[_PARTIAL] += rows * splits
-    counts[_MERGED] += rows
+def _enter(params: ListParams, sums: Pointer, batch: int) -> None:
+    _, tiles, splits, _, kind = params.tasks.record(batch)
+    if tiles:
+        first, others = _entries_before(sums, kind & ~1), int32(int(sums[_SIZES + (kind ^ 1)]))
+        place = add_shared(ptr(sums, _CURSORS + kind), tiles * splits)
+        for piece in range(int32(0), int32(tiles * splits)):
+            passed = min(int32(place + piece + (kind & 1)), others)
+            params.tasks.write_entry(first + place + piece + passed, batch, piece)
 
 
 @device
-def _prefix_sums(values: Registers, totals: Registers, by_warp: Pointer) -> None:
-    """Replace each value by its sum over the earlier threads, and put that over all in `totals`."""
-    warp, lane = divide(thread_index(), 32)
-    for i in unroll(range(values.size)):
-        total = int(values[i])
-        for bit in unroll(range(5)):
-            total += from_lane(total, int32(lane - (1 << bit))) * (lane >= 1 << bit)
-        values[i] = total - values[i]
-        if lane == 31:
-            by_warp[WARPS * i + warp] = total
-    sync_block()  # every warp has written its sums
-    for i in unroll(range(values.size)):
-        for other in unroll(range(WARPS)):
-            totals[i] += by_warp[WARPS * i + other]
-            values[i] += by_warp[WARPS * i + other] * (other < warp)
+def _keys(config: ListConfig, params: ListParams, sequence: Sequence) -> int:
+    """Return about how many keys each of a sequence's tiles reads."""
+    mask, middle = params.mask, sequence.tokens >> 1
+    return int32(max(mask.end(config, sequence, middle) - mask.start(config, sequence, middle), 0))
+
+
+@device
+def _steps(params: ListParams, keys: int) -> int:
+    return int32(params.step.divide(keys)[0] + 1)
+
+
+@device
+def _part(params: ListParams, sums: Pointer, keys: int) -> Float32:
+    """Return the part of the call's work that one tile of queries has with one head of K."""
+    all_steps = np.float32(sums[_STEPS]) * np.float32(params.kv_heads)
+    return np.float32(_steps(params, keys)) * reciprocal(all_steps)
+
+
+@device
+def _class(params: ListParams, part: Float32, splits: int) -> int:
+    """Return the class of a tile's splits, which is 0 for the longest."""
+    tasks_per_block = np.float32(splits) * reciprocal(part * np.float32(params.room))
+    return int32(min(max(int(params.per_doubling * log2(tasks_per_block)), 0), _CLASSES // 2 - 1))
+
+
+@device
+def _entries_before(sums: Pointer, kind: int) -> int:
+    entries = int32(0)
+    for earlier in unroll(range(_CLASSES)):
+        entries = int32(entries + int(sums[_SIZES + earlier]) * (earlier < kind))
+    return entries
 
 
 @device

@@ -102,7 +102,7 @@ class Family:
         return gpu.multiprocessors * min(by_memory, by_registers, enough)
 
     def forward_launches(
-        self, call: Buffers, gpu: Gpu, config: Any, params: ForwardParams, qkv: Sequence[Buffer]
+        self, call: SizedCall, gpu: Gpu, config: Any, params: ForwardParams, qkv: Sequence[Buffer]
     ) -> list[Launch]:
         return [Launch(self.forward, config, params, params.schedule.tasks())]
 

@@ -1,5 +1,6 @@
 """The "wgmma" family, whose persistent blocks load through the TMA of sm_90."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -15,6 +16,7 @@ from ...kernels.hopper.forward_wgmma import attention_forward
 from ...kernels.hopper.key_source import clipped_map
 from ...kernels.hopper.persistent import PersistentScheduler, TileCounter, plan_scheduler
 from ...kernels.hopper.producer import HopperForwardParams, Mapped
+from ...kernels.hopper.task_slots import PRODUCER_WARPS
 from ...language.tensor_maps import TensorMap
 from ...language.types import ABSENT
 from ...spec.element import Element
@@ -29,6 +31,7 @@ from ..copies import zero_launch
 from .family import Family, Tiles
 
 _MAX_STRIDE = 2**40
+_SWIZZLE_ROWS = 8  # a box must be a whole number of the swizzle's periods
 
 
 class Hopper(Family):
@@ -58,12 +61,7 @@ class Hopper(Family):
         yield from (Tiles(128, columns, 8) for columns in (64, 48, 32, 16))
 
     def for_pages(self, config: Any, call: SizedCall) -> Specialisation:
-        """The TMA can load a block of keys that lies within one page."""
-        starts_anywhere = config.windowed or config.has_key_range or config.patterned
-        fit = call.k.layout.shape[1] % config.block_k == 0 and not starts_anywhere
-        return (
-            _with_whole_pages(config) if fit or call.layout("block_table").shape[1] == 1 else config
-        )
+        return _with_mapped_pages(config) if _box_rows(call, config) else config
 
     def can_load(self, layout: Layout) -> bool:
         """The TMA cannot step along an axis that is reversed or broadcast."""
@@ -75,21 +73,21 @@ class Hopper(Family):
         return gpu.multiprocessors
 
     def forward_launches(
-        self, call: Buffers, gpu: Gpu, config: Any, params: ForwardParams, qkv: Sequence[Buffer]
+        self, call: SizedCall, gpu: Gpu, config: Any, params: ForwardParams, qkv: Sequence[Buffer]
     ) -> list[Launch]:
-        (q, k, v), maps = qkv, [ABSENT] * 3
+        (q, k, v), maps, box_rows = qkv, [ABSENT] * 3, _box_rows(call, config)
         if config.maps_queries:
             maps[0] = Mapped(_tensor_map(q, 64, config.q_element))
         if config.maps_keys:
             if 0 in k.layout.shape:  # a map cannot be empty, and with no keys these are never read
                 k = v = q
-            k_map, k_rows = _source(config, k, _tensor_map(k, config.block_k, config.kv_element))
-            v_map, v_rows = _source(config, v, _tensor_map(v, config.block_k, config.kv_element))
+            k_map, k_rows = _source(config, k, _tensor_map(k, box_rows, config.kv_element))
+            v_map, v_rows = _source(config, v, _tensor_map(v, box_rows, config.kv_element))
             params, maps[1:] = params._replace(k=k_rows, v=v_rows), (Mapped(k_map), Mapped(v_map))
         zero = params.sequences.packing.words if config.varlen else None  # which saves a launch
         zero = params.listed.words if config.lists_tasks else zero
         scheduler, launches = _scheduler(call, gpu, config, params.schedule, zero)
-        whole = HopperForwardParams(params, scheduler, *maps)
+        whole = HopperForwardParams(params, scheduler, box_rows, *maps)
         return [*launches, Launch(attention_forward, config, whole, scheduler.blocks)]
 
     def backward_launches(
@@ -105,8 +103,21 @@ class Hopper(Family):
 
 
 @lru_cache(maxsize=1024)
-def _with_whole_pages(config: HopperSpecialisation) -> HopperSpecialisation:
-    return replace(config, whole_pages=True)
+def _with_mapped_pages(config: HopperSpecialisation) -> HopperSpecialisation:
+    return replace(config, maps_pages=True)
+
+
+def _box_rows(call: SizedCall, config: HopperSpecialisation) -> int:
+    """Return how many keys the TMA copies at once, or 0 if no box would stay within a page."""
+    if not config.paged:
+        return config.block_k
+    warp_rows, page_size = config.block_k // PRODUCER_WARPS, call.k.layout.shape[1]
+    if call.layout("block_table").shape[1] == 1:
+        page_size = 0  # no box can reach into a second page
+    elif config.windowed or config.has_key_range or config.patterned:
+        return 0  # blocks start at any key
+    rows = math.gcd(warp_rows, page_size, 32)
+    return rows if rows >= _SWIZZLE_ROWS and warp_rows <= 32 else 0
 
 
 def _scheduler(
