@@ -7,7 +7,7 @@ from functools import lru_cache
 from ..kernels.common.divisor import divisor
 from ..kernels.common.forward_params import ForwardParams
 from ..kernels.common.results import LogSumExp
-from ..kernels.passes.merge import merge_splits
+from ..kernels.passes.merge_splits import merge_splits
 from ..language.declarations import Config, Kernel
 from ..language.types import ABSENT
 from ..spec.call import Spec

@@ -6,17 +6,8 @@ from functools import lru_cache
 from ..kernels.common.forward_params import ForwardParams
 from ..kernels.common.results import LogSumExp
 from ..kernels.common.tables import Table
-from ..kernels.passes.merge import (
-    WIDTH,
-    MergeConfig,
-    Part,
-    Parts,
-    Result,
-    Splits,
-    lane_bits,
-    merge_parts,
-    merge_splits,
-)
+from ..kernels.passes.merge import WIDTH, MergeConfig, Part, Parts, Result, merge_parts
+from ..kernels.passes.merge_splits import Splits, lane_bits, merge_splits
 from ..spec.call import Spec
 from ..spec.gpu import Gpu
 from ..spec.launch import Launch
@@ -26,8 +17,6 @@ from ..spec.specialisation import Specialisation
 from .buffers import Buffer, Buffers, ceil_div, check_blocks
 from .checks import check_alignment, each
 from .results import lse_shape
-
-_MERGING_BLOCKS = 8  # for each multiprocessor; each then takes rows until none is left
 
 
 def check_merge(spec: Spec, scalars: Scalars, layouts: Sequence[Layout]) -> Buffers:
@@ -77,7 +66,9 @@ def merge_splits_launch(
         forward.partials, forward.listed, config.varlen, result, scale, config.unit_weight
     )
     threads = result.rows() << result.share_bits << lane_bits(forward.partials.splits)
-    blocks = min(ceil_div(threads, merge.threads), _MERGING_BLOCKS * gpu.multiprocessors)
+    # Each block takes rows until none is left. Four fit beside decoding's, and so can start early.
+    most = (4 if config.block_q == 16 else 8) * gpu.multiprocessors
+    blocks = min(ceil_div(threads, merge.threads), most)
     return Launch(merge_splits, merge, params, blocks, gpu.capability >= (9, 0))
 
 

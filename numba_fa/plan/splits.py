@@ -26,7 +26,6 @@ from .params import packing_check, sequences
 from .summaries import mask_params
 
 _LEAST_GAIN = 0.9  # a kernel that can pack and split is a little slower, and one more to compile
-TUNE: Any = 2.0, 1
 _CHECKING_WARPS = 4096  # for the pages of all sequences
 
 
@@ -60,8 +59,8 @@ def count_splits(call: SizedCall, config: Specialisation, gpu: Gpu) -> int:
 
 
 def _even_splits(call: SizedCall, tasks: int, rows: int, keys: int, room: int) -> int:
-    wanted = even_splits(tasks, room) if tasks else 1
-    return call.scalars.num_splits or min(wanted, most_splits(keys, rows))
+    wanted = even_splits(tasks, room, most_splits(keys, rows)) if tasks else 1
+    return call.scalars.num_splits or wanted
 
 
 def _seen_keys(call: SizedCall) -> int:
@@ -104,8 +103,8 @@ def partials(call: SizedCall, config: Specialisation, splits: int, gpu: Gpu) -> 
         entries, tokens, heads, _ = call.q.layout.shape
         rows = entries * tokens * heads * splits
         if config.lists_tasks and not call.scalars.num_splits:
-            tile_rows = min(config.block_q, tokens * call.group)
-            rows = min(rows, SPLIT_WAVES * room_for(config, gpu) * tile_rows)
+            each = min(SPLIT_WAVES * config.block_q, (SPLIT_WAVES + 1) * tokens * call.group)
+            rows = min(rows, each * room_for(config, gpu))
         check_blocks(rows, "q", call.layouts[0].shape)
         data = call.scratch((rows, width), config.total.__name__).number
     return Partials(data, call.heads, splits, width)
@@ -132,7 +131,6 @@ def task_list(
         call.group,
         room_for(config, gpu),
         1 if splits == 1 else call.scalars.num_splits or 0,
-        *TUNE,
     )
     blocks = 1 + ceil_div(count * checks, WARPS)
     return tasks, Launch(list_tasks, own, params, blocks, gpu.capability >= (9, 0))

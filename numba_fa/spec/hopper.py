@@ -53,11 +53,6 @@ class HopperSpecialisation(Specialisation):
         return not self.gathers_keys
 
     @cached_property
-    def all_send_keys(self) -> bool:
-        """Whether all the producer's threads help to load K and V, and not just its leader."""
-        return self.paged or self.gathers_keys
-
-    @cached_property
     def maps_queries(self) -> bool:
         return not self.packs_heads
 

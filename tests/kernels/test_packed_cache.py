@@ -215,7 +215,7 @@ def test_two_packed_tokens_in_one_slot_are_reported(backend, monkeypatch, page_s
 
 
 @pytest.mark.usefixtures("unchecked")
-@pytest.mark.parametrize("place", [0, 127, 128, 600])
+@pytest.mark.parametrize("place", [0, 255, 256, 600])
 def test_a_missing_page_is_found_anywhere_in_a_long_table(backend, place):
     call = random_cache(1, [601], 1100, page_size=1)
     call["block_table"][0, place] = -1

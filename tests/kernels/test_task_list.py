@@ -115,10 +115,24 @@ def test_uneven_lengths_become_even_shares(backend, queries, lengths):
     assert time_over_even_share(entries, splits, lengths, room) < 1.25  # whole splits allow no less
 
 
+def test_more_sequences_than_the_kernel_has_threads(backend):
+    queries, lengths = [1, 0, 2] * 400, [50] * 1199 + [2**17]
+    entries, splits, _, _ = list_of(backend, queries, lengths)
+    assert splits[-1] > 1
+    expected = [(b, piece) for b in np.flatnonzero(queries) for piece in range(splits[b])]
+    assert sorted(entries) == expected
+
+
+def test_a_chunk_and_single_tokens_of_one_length_alternate(backend):
+    entries, *_ = list_of(backend, [1] * 32 + [1024], [3500] * 32 + [4000])
+    assert [batch == 32 for batch, _ in entries] == [True, False] * 32
+
+
 def test_a_prompt_among_many_single_tokens_takes_little_scratch():
     _, scratch = plan_step([8192] + [1] * 255)
     assert sum(scratch) < 8447 * HEADS * 128 * 2 / 2  # half the size of q
-    assert sum(plan_step([1] * 4, capacity=1024)[1]) < 300_000
+    *_, partials = plan_step([1] * 4, capacity=1024)[1]
+    assert partials == 4 * HEADS * (1024 // 128) * 132 * 4  # a split has at least 128 keys
 
 
 def test_single_tokens_take_the_decoding_kernel_and_a_prompt_the_other():

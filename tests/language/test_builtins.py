@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from numba_fa.language import arithmetic, threads
-from numba_fa.language.memory import reinterpret
+from numba_fa.language.memory import load_vector, ptr, reinterpret, store_vector
 from numba_fa.language.threads import block_index, thread_index
 
 from ..probes import Arrays, Probe, probe
@@ -86,3 +86,26 @@ def test_conversions_round_to_nearest_even(backend):
         assert_same_bits(result[0].view(dtype).reshape(2, 32)[i, 1:], expected)
         assert_same_bits(result[1 + i, 1:], expected.astype(np.float32))
         assert np.isnan(result[1 + i, 0])
+
+
+def vector_kernel(config: Probe, arrays: Arrays):
+    first = 4 * thread_index()
+    a, b, c, d = load_vector(ptr(arrays.source, first), 4)
+    store_vector(ptr(arrays.target, first), (d, c))
+    store_vector(ptr(arrays.target, first + 2), (b, a))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_vectors(backend, dtype):
+    values = np.arange(128, dtype=dtype)
+    result = probe(backend, vector_kernel, Probe(dtype), values, (32, 4))
+    np.testing.assert_array_equal(result, values.reshape(32, 4)[:, ::-1])
+
+
+def misaligned_kernel(config: Probe, arrays: Arrays):
+    load_vector(ptr(arrays.source, 1), 2)
+
+
+def test_a_misaligned_vector_is_refused():
+    with pytest.raises(ValueError, match="misaligned"):
+        probe("simulator", misaligned_kernel, Probe(np.float32), np.zeros(4, np.float32), (1,))

@@ -10,27 +10,30 @@ from ...language.declarations import device
 from ...language.types import Float32
 from ...spec.scalars import MAX_SPLITS
 
-SPLIT_WAVES = 4
-"""The tasks of split tiles fill the GPU at most so many times."""
+SPLIT_WAVES = 3
+"""The tasks of split tiles fill the GPU at most so many times, and once more if they are narrow."""
 
 _FEWEST_KEYS = 128
 
 
 @device
-def even_splits(tasks: int, room: int) -> int:
-    """Return the fewest splits with which tasks of one length nearly fill their last wave."""
-    splits = int32(0)
-    for waves in unroll(range(1, SPLIT_WAVES)):
-        splits, idle = divide(waves * room, tasks)
-        if 7 * idle <= waves * room:
-            break
-    return max(splits, int32(1))
+def even_splits(tasks: int, room: int, most: int) -> int:
+    """Return the splits with which tasks of one length end soonest. A wave must gain an eighth."""
+    best, best_waves = int32(1), int32(divide(tasks - 1, room)[0] + 1)
+    for waves in unroll(range(1, SPLIT_WAVES + 1)):
+        splits = min(divide(waves * room, tasks)[0], most)
+        if 8 * waves * best < 7 * best_waves * splits:
+            best, best_waves = splits, int32(waves)
+    return best
 
 
 @device
-def uneven_splits(part: Float32, tasks: int, room: int) -> int:
-    """Return the splits of a task that has this `part` of the call's work."""
-    added = SPLIT_WAVES // 2 * room  # no piece then takes more than half a block's time
+def uneven_splits(part: Float32, tasks: int, room: int, is_narrow: bool) -> int:
+    """Return the splits of a task that has this `part` of the call's work.
+
+    A *narrow* tile is at most half full. Its partial results cost less, so it is cut finer.
+    """
+    added = (SPLIT_WAVES + is_narrow) * room // 2
     if 3 * tasks <= room:  # give out the idle places by length, and end in a single wave
         added = room - tasks
     return int32(1 + int(part * np.float32(int32(added))))

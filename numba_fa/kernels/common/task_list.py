@@ -22,7 +22,7 @@ class Record(NamedTuple):
     tiles: int
     splits: int
     first_partial: int  # with several splits, their results start at this row of `Partials`
-    length_class: int
+    bin: int  # this sorts its entries
 
 
 @struct
@@ -52,9 +52,9 @@ class TaskList(NamedTuple):
         at[0], at[1], at[2], at[3], at[4], at[5], at[6] = sequence
         at[7] = tiles
 
-    def write_splits(self, batch: int, splits: int, first_partial: int, length_class: int) -> None:
+    def write_splits(self, batch: int, splits: int, first_partial: int, bin: int) -> None:
         at = self._record(batch)
-        at[8], at[9], at[10] = splits, first_partial, length_class
+        at[8], at[9], at[10] = splits, first_partial, bin
 
     def entry(self, number: int) -> tuple[int, int]:
         at = self._entry(number)

@@ -59,8 +59,13 @@ class Pipeline(NamedTuple):
 
     def expect_bytes(self, size: int) -> Pointer:
         """Make the stage full once `size` bytes have arrived. Return the barrier for the copies."""
+        return self.expect_bytes_if(True, size)
+
+    def expect_bytes_if(self, is_first: bool, size: int) -> Pointer:
+        """Do so for several threads that copy. The first announces all their bytes."""
         full = self._full()
-        mbarrier_arrive_expect(full, size)
+        if is_first:
+            mbarrier_arrive_expect(full, size)
         self._advance()
         return full
 

@@ -8,7 +8,7 @@ from ...language.arithmetic import int32, unroll
 from ...language.declarations import device, struct
 from ...language.memory import Pointer, ptr, reinterpret
 from ...language.tensor_maps import TensorMap
-from ...language.threads import shared_memory, sync_block, sync_warp, thread_index
+from ...language.threads import shared_memory, sync_block, thread_index
 from ...language.types import Registers
 from ...ptx.chunks import Chunk
 from ...ptx.hopper import fence_mbarrier_init, tma_load
@@ -75,14 +75,11 @@ class Pipelines(NamedTuple):
     ) -> None:
         """Do what `send_keys` does, in boxes that lie within pages, with a thread for each."""
         element, rows = self.config.kv_element, self.config.block_k
-        row, width, lane = pages.row(0), pipeline.stage_values // rows, thread_index() % 32
+        row, width = pages.row(0), pipeline.stage_values // rows
         corner = source.clipped_corner(span, key + row, box_rows, *pages.find(key, 0))
-        has_box = (lane & box_rows - 1 == 0) & (lane < rows // PRODUCER_WARPS)
         tile = pipeline.wait_until_empty()
-        full = pipeline.expect_bytes(has_box * box_rows * width * element.bytes)
-        if has_box:
-            source.load_box(ptr(tile, int32(row * element.panel_values)), rows, width, corner, full)
-        sync_warp()  # this tells the compiler that the lanes reconverge
+        full = pipeline.expect_bytes_if(row == 0, pipeline.stage_values * element.bytes)
+        source.load_box(ptr(tile, int32(row * element.panel_values)), rows, width, corner, full)
 
     def gather_keys(
         self, pipeline: Pipeline, matrix: Matrix, pages: PageLookups, columns: int, key: int
@@ -124,7 +121,7 @@ def open_pipelines(config: HopperSpecialisation, positions: Registers) -> Pipeli
     v = Pipeline(k.end(), config.stages, v_values, k.barriers_end(), ptr(positions, 2), gathers)
     if thread_index() == 0:
         q.initialise(1 + PRODUCER_THREADS * config.packs_heads, 32 * config.warps)
-        senders = PRODUCER_THREADS if config.all_send_keys else 1
+        senders = PRODUCER_THREADS if gathers else 1
         k.initialise(senders, config.warps)
         v.initialise(senders, config.warps)
         fence_mbarrier_init()

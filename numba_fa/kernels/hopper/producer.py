@@ -8,17 +8,18 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from ...language.arithmetic import int32
+from ...language.arithmetic import divide, int32
 from ...language.declarations import device, struct
 from ...language.memory import registers
 from ...language.tensor_maps import address_of
-from ...language.threads import block_index
+from ...language.threads import block_index, thread_index
 from ...language.types import Int32, TensorMapArgument, When
 from ...ptx.ampere import cp_async_wait
 from ...spec.hopper import HopperSpecialisation
 from ..common.forward_params import ForwardParams
 from ..common.matrices import Tensor
 from ..common.page_lookups import PageLookups
+from ..common.shared_tiles import rows_per_warp
 from ..common.task import Task
 from .key_source import KeySource
 from .persistent import IDLE, PersistentScheduler
@@ -68,9 +69,9 @@ def _send(
     if config.varlen and task.first_query >= task.queries():  # this spare tile has no queries
         return
     key, key_end = params.mask.key_span(config, task)
-    if not (config.all_send_keys or is_leader(config)):
-        key_end = key
     pages = params.lookups(config, task, PRODUCER_WARPS, registers((2, 2), np.int32(0)))
+    if not _sends_keys(config, pages, arguments.box_rows):
+        key_end = key
     k = _Stream(config, pipelines.k, params.k, arguments.k, config.head_dim, pages)
     v = _Stream(config, pipelines.v, params.v, arguments.v, config.head_dim_v, pages)
     if key < key_end:
@@ -79,35 +80,32 @@ def _send(
     # If Q's only stage is in use until the previous task ends, start loading K first.
     k_first = config.q_stages == 1 and not config.q_in_registers
     if k_first and key < key_end:
-        _look_past(config, params, pages, task, key, key_end)
+        k.look_past(params, task, key, key_end)
         k.send(pipelines, arguments, task, key)
     if config.maps_queries:
         pipelines.send_task(task, address_of(arguments.q.map))
     else:
         pipelines.gather_task(task, params.q.query_rows(config, config.q_element, task))
     if not k_first and key < key_end:
-        _look_past(config, params, pages, task, key, key_end)
+        k.look_past(params, task, key, key_end)
         k.send(pipelines, arguments, task, key)
     while key < key_end:
         v.send(pipelines, arguments, task, key)
         key = params.mask.next_unmasked(config, task, key + config.block_k, key_end)
         if key < key_end:
-            _look_past(config, params, pages, task, key, key_end)
+            k.look_past(params, task, key, key_end)
             k.send(pipelines, arguments, task, key)
 
 
 @device
-def _look_past(
-    config: HopperSpecialisation,
-    params: ForwardParams,
-    pages: PageLookups,
-    task: Task,
-    key: int,
-    end: int,
-) -> None:
-    """Make the block at `key` the current one of the lookups."""
-    if config.paged:
-        pages.look_ahead(params.mask.next_unmasked(config, task, key + config.block_k, end))
+def _sends_keys(config: HopperSpecialisation, pages: PageLookups, box_rows: int) -> bool:
+    """Return whether this thread helps to load K and V."""
+    if config.gathers_keys:
+        return True
+    if config.paged:  # its row must be the first of a box
+        has_row = thread_index() % 32 < rows_per_warp(config.block_k, PRODUCER_WARPS)
+        return has_row & (pages.row(0) < config.block_k) & (divide(pages.row(0), box_rows)[1] == 0)
+    return is_leader(config)
 
 
 @struct
@@ -120,6 +118,12 @@ class _Stream(NamedTuple):
     mapped: Mapped
     columns: int
     pages: PageLookups
+
+    def look_past(self, params: ForwardParams, task: Task, key: int, end: int) -> None:
+        """Make the block at `key` the current one of the lookups, which K and V share."""
+        if self.config.paged:
+            following = key + self.config.block_k
+            self.pages.look_ahead(params.mask.next_unmasked(self.config, task, following, end))
 
     def send(
         self, pipelines: Pipelines, arguments: HopperForwardParams, task: Task, key: int

@@ -28,15 +28,16 @@ from ..common.task_list import COUNTER, ENTRIES, SPLIT_ENTRIES, TaskList
 
 WARPS = PackingConfig.threads // 32
 
-# Long tasks must start first. A counting sort into classes of length is enough for that.
-_CLASSES = 24
+# Long tasks must start first, and a counting sort into classes of length is enough for that. Each
+# class has two *bins*. A tile that shares its keys with others waits for the tensor cores, and a
+# lone one for memory, so the two bins' entries alternate, and keep both busy.
+_CLASSES, _CLASSES_PER_DOUBLING = 12, np.float32(3)
+_BINS = 2 * _CLASSES
 
-# The block adds up these words of shared memory. Each class has a size and a cursor.
+# The block adds up these words of shared memory. Each bin has a size and a cursor.
 _FIRST_SUM = PackingConfig.shared_bytes // 4
-_SIZES, _CURSORS = 0, _CLASSES
-_TILES, _STEPS, _LONGEST, _PARTIAL_ROWS, _SPLIT_ENTRIES, _SUMS = range(
-    2 * _CLASSES, 2 * _CLASSES + 6
-)
+_SIZES, _CURSORS = 0, _BINS
+_TILES, _STEPS, _LONGEST, _PARTIAL_ROWS, _SPLIT_ENTRIES, _SUMS = range(2 * _BINS, 2 * _BINS + 6)
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,6 @@ class ListParams(NamedTuple):
     group: Int32
     room: Int32  # the GPU runs so many tasks at once
     splits: Int32  # if this is not 0, every sequence gets so many
-    per_doubling: Float32
-    mixes: Int32
 
 
 def list_tasks(config: ListConfig, params: ListParams) -> None:
@@ -83,11 +82,11 @@ def _write_list(config: ListConfig, params: ListParams) -> None:
     sync_block()  # the work is added up
     for batch in no_unroll(own_sequences(config, tasks.sequences)):
         _split(config, params, sums, batch)
-    sync_block()  # the classes' sizes are added up
+    sync_block()  # the bins' sizes are added up
     for batch in no_unroll(own_sequences(config, tasks.sequences)):
         _enter(params, sums, batch)
     if thread_index() == config.threads - 1:
-        tasks.words[COUNTER], tasks.words[ENTRIES] = 0, _entries_before(sums, _CLASSES)
+        tasks.words[COUNTER], tasks.words[ENTRIES] = 0, _entries_before(sums, _BINS)
         tasks.words[SPLIT_ENTRIES] = sums[_SPLIT_ENTRIES]
 
 
@@ -112,31 +111,34 @@ def _split(config: ListConfig, params: ListParams, sums: Pointer, batch: int) ->
     keys, rows = _keys(config, params, sequence), int32(sequence.tokens * params.group)
     part, tile_rows = _part(params, sums, keys), min(rows, params.block_q.value)
     tasks = int32(int(sums[_TILES]) * params.kv_heads)
-    if 10 * int(sums[_LONGEST]) * int(sums[_TILES]) <= 11 * int(sums[_STEPS]):
-        wanted = even_splits(tasks, params.room)
+    most = most_splits(keys, tile_rows)
+    if params.splits:
+        splits = params.splits
+    elif 10 * int(sums[_LONGEST]) * int(sums[_TILES]) <= 11 * int(sums[_STEPS]):
+        splits = even_splits(tasks, params.room, most)
     else:
-        wanted = uneven_splits(part, tasks, params.room)
-    splits = params.splits if params.splits else min(wanted, most_splits(keys, tile_rows))
+        is_narrow = 2 * tile_rows <= params.block_q.value
+        splits = min(uneven_splits(part, tasks, params.room, is_narrow), most)
 
     first_partial, pieces = int32(0), int32(tiles * splits)
-    kind = int32(2 * _class(params, part, splits) + (tiles == 1) * params.mixes)
-    add_shared(ptr(sums, _SIZES + kind), pieces)
+    bin = int32(2 * _class(params, part, splits) + (tiles == 1))
+    add_shared(ptr(sums, _SIZES + bin), pieces)
     if splits > 1:
         first_partial = add_shared(ptr(sums, _PARTIAL_ROWS), rows * params.kv_heads * splits)
         first = add_shared(ptr(sums, _SPLIT_ENTRIES), pieces)
         for piece in range(int32(0), pieces):
             params.tasks.write_split_entry(first + piece, batch, piece)
-    params.tasks.write_splits(batch, splits, first_partial, kind)
+    params.tasks.write_splits(batch, splits, first_partial, bin)
 
 
 @device
 def _enter(params: ListParams, sums: Pointer, batch: int) -> None:
-    _, tiles, splits, _, kind = params.tasks.record(batch)
+    _, tiles, splits, _, bin = params.tasks.record(batch)
     if tiles:
-        first, others = _entries_before(sums, kind & ~1), int32(int(sums[_SIZES + (kind ^ 1)]))
-        place = add_shared(ptr(sums, _CURSORS + kind), tiles * splits)
+        first, others = _entries_before(sums, bin & ~1), int32(int(sums[_SIZES + (bin ^ 1)]))
+        place = add_shared(ptr(sums, _CURSORS + bin), tiles * splits)
         for piece in range(int32(0), int32(tiles * splits)):
-            passed = min(int32(place + piece + (kind & 1)), others)
+            passed = min(int32(place + piece + (bin & 1)), others)  # of the other bin's entries
             params.tasks.write_entry(first + place + piece + passed, batch, piece)
 
 
@@ -163,14 +165,14 @@ def _part(params: ListParams, sums: Pointer, keys: int) -> Float32:
 def _class(params: ListParams, part: Float32, splits: int) -> int:
     """Return the class of a tile's splits, which is 0 for the longest."""
     tasks_per_block = np.float32(splits) * reciprocal(part * np.float32(params.room))
-    return int32(min(max(int(params.per_doubling * log2(tasks_per_block)), 0), _CLASSES // 2 - 1))
+    return int32(min(max(int(_CLASSES_PER_DOUBLING * log2(tasks_per_block)), 0), _CLASSES - 1))
 
 
 @device
-def _entries_before(sums: Pointer, kind: int) -> int:
+def _entries_before(sums: Pointer, bin: int) -> int:
     entries = int32(0)
-    for earlier in unroll(range(_CLASSES)):
-        entries = int32(entries + int(sums[_SIZES + earlier]) * (earlier < kind))
+    for earlier in unroll(range(_BINS)):
+        entries = int32(entries + int(sums[_SIZES + earlier]) * (earlier < bin))
     return entries
 
 

@@ -16,7 +16,7 @@ from ...kernels.hopper.forward_wgmma import attention_forward
 from ...kernels.hopper.key_source import clipped_map
 from ...kernels.hopper.persistent import PersistentScheduler, TileCounter, plan_scheduler
 from ...kernels.hopper.producer import HopperForwardParams, Mapped
-from ...kernels.hopper.task_slots import PRODUCER_WARPS
+from ...kernels.hopper.task_slots import PRODUCER_THREADS
 from ...language.tensor_maps import TensorMap
 from ...language.types import ABSENT
 from ...spec.element import Element
@@ -111,13 +111,13 @@ def _box_rows(call: SizedCall, config: HopperSpecialisation) -> int:
     """Return how many keys the TMA copies at once, or 0 if no box would stay within a page."""
     if not config.paged:
         return config.block_k
-    warp_rows, page_size = config.block_k // PRODUCER_WARPS, call.k.layout.shape[1]
+    if config.block_k > PRODUCER_THREADS:  # a thread looks up each row's page
+        return 0
     if call.layout("block_table").shape[1] == 1:
-        page_size = 0  # no box can reach into a second page
-    elif config.windowed or config.has_key_range or config.patterned:
-        return 0  # blocks start at any key
-    rows = math.gcd(warp_rows, page_size, 32)
-    return rows if rows >= _SWIZZLE_ROWS and warp_rows <= 32 else 0
+        return config.block_k
+    starts_anywhere = config.windowed or config.has_key_range or config.patterned
+    rows = math.gcd(config.block_k, call.k.layout.shape[1])
+    return 0 if starts_anywhere or rows < _SWIZZLE_ROWS else rows
 
 
 def _scheduler(

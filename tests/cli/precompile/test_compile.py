@@ -159,7 +159,7 @@ def test_really_compiles(listing):
         ["cached", "sm_75", "forward_simple.attention_forward"],
         ["cached", "sm_75", "copy.copy_rows"],
         ["cached", "sm_75", "forward_simple.attention_forward"],  # this one splits the keys
-        ["cached", "sm_75", "merge.merge_splits"],
+        ["cached", "sm_75", "merge_splits.merge_splits"],
     ]
     assert all(b"\x7fELF" in cubin_cache.read(entry.path.name) for entry in cubin_cache.entries())
 
