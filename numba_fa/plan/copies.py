@@ -56,7 +56,7 @@ def append_launch(call: SizedCall, gpu: Gpu) -> Launch:
         (*strided, *places, *reports, entries * tokens, heads, claims, all_claims)
     )
     blocks = _blocks(entries * tokens * heads + ceil_div(all_claims, 32) ** 2, config, gpu)
-    return Launch(append_rows, config, params, blocks)
+    return Launch(append_rows, config, params, blocks, gpu.overlaps_kernels)
 
 
 @lru_cache(maxsize=1024)

@@ -66,10 +66,11 @@ def merge_splits_launch(
         forward.partials, forward.listed, config.varlen, result, scale, config.unit_weight
     )
     threads = result.rows() << result.share_bits << lane_bits(forward.partials.splits)
-    # Each block takes rows until none is left. Four fit beside decoding's, and so can start early.
-    most = (4 if config.block_q == 16 else 8) * gpu.multiprocessors
+    # Each block takes rows until none is left. A multiprocessor has room for four of them beside
+    # the one-warp blocks of decoding, and only those can start early.
+    most = (4 if config.warps == 1 else 8) * gpu.multiprocessors
     blocks = min(ceil_div(threads, merge.threads), most)
-    return Launch(merge_splits, merge, params, blocks, gpu.capability >= (9, 0))
+    return Launch(merge_splits, merge, params, blocks, gpu.overlaps_kernels)
 
 
 def _result(out: Buffer, lse: LogSumExp) -> Result:

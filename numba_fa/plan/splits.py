@@ -10,7 +10,7 @@ from typing import Any
 from ..kernels.common.divisor import divisor
 from ..kernels.common.results import FIRST_COLUMN, Partials
 from ..kernels.common.schedule import Schedule, section_size
-from ..kernels.common.splitting import SPLIT_WAVES, even_splits, most_splits
+from ..kernels.common.splitting import SPLIT_WAVES, even_splits, most_added_tasks, most_splits
 from ..kernels.common.tables import PAGES_AT_ONCE
 from ..kernels.common.task_list import MOST_CHECKS, TaskList, list_words
 from ..kernels.passes.list_tasks import WARPS, ListConfig, ListParams, list_tasks
@@ -26,6 +26,7 @@ from .params import packing_check, sequences
 from .summaries import mask_params
 
 _LEAST_GAIN = 0.9  # a kernel that can pack and split is a little slower, and one more to compile
+_MOST_STEPS = 2**29  # the device adds up all tasks' steps in 32 bits
 _CHECKING_WARPS = 4096  # for the pages of all sequences
 
 
@@ -83,8 +84,8 @@ def schedule(call: SizedCall, config: Specialisation, splits: int, gpu: Gpu) -> 
     else:
         tiles, keys = ceil_div(rows, config.block_q), call.keys // splits
     if config.lists_tasks:
-        extra = SPLIT_WAVES * room_for(config, gpu) // call.kv_heads  # splitting adds no more
-        tiles, most = entries * tiles * splits, entries * tiles + extra
+        added = most_added_tasks(entries * tiles * call.kv_heads, room_for(config, gpu))
+        tiles, most = entries * tiles * splits, entries * tiles + added // call.kv_heads
         entries, splits, tiles = 1, 1, tiles if call.scalars.num_splits else min(tiles, most)
 
     all_kv_heads, section_kv_heads = entries * splits * call.kv_heads, 1
@@ -126,14 +127,14 @@ def task_list(
         sequences(call, own),
         mask_params(call, own)[0],
         divisor(config.block_q),
-        divisor(min(max(config.block_k, entries * call.readable_keys >> 29), MAX_TOKENS)),
+        divisor(min(max(config.block_k, entries * call.readable_keys // _MOST_STEPS), MAX_TOKENS)),
         call.kv_heads,
         call.group,
         room_for(config, gpu),
         1 if splits == 1 else call.scalars.num_splits or 0,
     )
     blocks = 1 + ceil_div(count * checks, WARPS)
-    return tasks, Launch(list_tasks, own, params, blocks, gpu.capability >= (9, 0))
+    return tasks, Launch(list_tasks, own, params, blocks, gpu.overlaps_kernels)
 
 
 @lru_cache(maxsize=1024)

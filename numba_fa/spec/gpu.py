@@ -14,6 +14,11 @@ class Gpu(NamedTuple):
     def architecture(self) -> str:
         return f"sm_{self.capability[0]}{self.capability[1]}"
 
+    @property
+    def overlaps_kernels(self) -> bool:
+        """Whether a kernel can start before the previous one has ended."""
+        return self.capability >= (9, 0)
+
     def __str__(self) -> str:
         return f"{self.name} ({self.architecture})"
 

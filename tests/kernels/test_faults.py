@@ -213,10 +213,10 @@ def test_garbage_cu_seqlens(backend, kernel, side, starts, spoiled):
 
 def test_a_start_that_falls_is_found_among_hundreds(backend):
     """Each thread of the check takes several of these sequences, most of which are empty."""
-    lengths = [3, *[0] * 200, 2, *[0] * 60, 4]
+    lengths = [3, *[0] * 200, 2, *[0] * 600, 4]
     q, k, v, good, _ = random_varlen(lengths, lengths)
     starts = good.copy()
-    starts[230:263] = 4
+    starts[230:803] = 4
     out = attend_varlen(backend, q, k, v, starts, good, config=numba_fa.KernelConfig(block_q=16))
     assert_fault("attention_varlen", "cu_seqlens_q")
     expected = numba_fa.reference.attention_varlen(q, k, v, good, good)

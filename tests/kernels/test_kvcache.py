@@ -117,12 +117,14 @@ def test_pages_smaller_and_larger_than_a_block(backend, kernel, page_size):
     check_kvcache(backend, **call, window=(70, 0), num_splits=1, config=config)
 
 
-@pytest.mark.parametrize(("page_size", "block_k"), [(8, 64), (24, 48), (48, 80), (128, 64)])
-def test_the_tma_loads_pages_in_boxes(backend, page_size, block_k):
+@pytest.mark.parametrize(
+    ("page_size", "block_k"), [(8, 64), (24, 48), (48, 80), (128, 64), (12, 48)]
+)
+def test_the_tma_loads_pages_in_boxes_of_eight_rows_or_a_multiple(backend, page_size, block_k):
     call = random_cache(2, [203, 8, 0], 384, page_size=page_size)
     options = {"num_splits": 2, "config": replace(small_config("wgmma"), block_k=block_k)}
     launches = launches_of(partial(attention_with_kvcache, **call, **options), GPUS["sm_90"])
-    assert launches[1].config.maps_keys
+    assert launches[1].config.maps_keys == (page_size % 8 == 0)
     check_kvcache(backend, **call, **options)
 
 

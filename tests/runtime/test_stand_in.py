@@ -96,7 +96,7 @@ def test_arrays_and_floats_that_come_with_features(driver):
 
 @on_stand_in
 def test_a_growing_cache_comes_to_be_split_and_merged(driver):
-    for keys, merges in (511, False), (512, True), (513, True), (511, False):
+    for keys, merges in (255, False), (256, True), (257, True), (255, False):
         driver.launches.clear()
         check_attention("cuda", *random_qkv(1, keys, heads=2, kv_heads=1, dim=8, seed=keys))
         assert names(driver) == ["attention_forward", *["merge_splits"] * merges]

@@ -43,7 +43,7 @@ class Sample(NamedTuple):
     top_left: bool = False  # the alignment, if the call is causal
     strided: bool = False  # q cannot be read in place
     num_splits: int | None = None
-    page_size: int = 16
+    page_size: int = 1
 
 
 class Workload(NamedTuple):

@@ -12,7 +12,8 @@ from ...language.memory import registers
 from ...language.threads import block_index, shared_memory, thread_index
 from ...spec.ampere import AmpereSpecialisation
 from ..common.forward_params import ForwardParams
-from ..common.shared_tiles import MOST_LANE_ROWS, shared_tile
+from ..common.page_lookups import LANE_KEYS
+from ..common.shared_tiles import shared_tile
 from ..common.softmax import OnlineSoftmax
 from .key_walk import KeyWalk
 from .mma_products import add_product, add_product_transposed, query_operand
@@ -33,7 +34,8 @@ def attention_forward(config: AmpereSpecialisation, params: ForwardParams) -> No
     k_tile = shared_tile(config, k.element, v_tile.end(), config.block_k, config.head_dim)
     q_tile = shared_tile(config, q.element, k_tile.end(), config.block_q, config.head_dim)
     out_tile = shared_tile(config, out.element, v_tile.end(), config.block_q, config.head_dim_v)
-    pages = params.lookups(config, task, config.warps, registers((2, MOST_LANE_ROWS), np.int32(0)))
+    pages = params.lookups(config, task, config.warps, registers((2, LANE_KEYS), np.int32(0)))
+    k, v = pages.applied_to(k), pages.applied_to(v)
     walk = KeyWalk(config, k, v, k_tile, v_tile, pages, params.mask, task, key_start, key_end)
     q_slots = registers((config.q_slots, 2, 2), np.uint32(0))
     queries = query_operand(config, q_tile, warp_row, q_slots)

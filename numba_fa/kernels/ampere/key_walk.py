@@ -63,23 +63,24 @@ class KeyWalk(NamedTuple):
         self.pages.look_ahead(key)
         self._look_past(key)
         if self.config.eager_load_blocks:
-            self.pages.start_load(self.k_tile, self.k, key)
+            self.k_tile.start_load(self.k, key)
 
     def wait_for_k(self, key: int) -> None:
         if not self.config.eager_load_blocks:
-            self.pages.start_load(self.k_tile, self.k, key)
+            self.k_tile.start_load(self.k, key)
         self.k_tile.wait()  # K has arrived, and every warp has finished with the old V
         if self.config.eager_load_blocks:
-            self.pages.start_load(self.v_tile, self.v, key)
+            self.v_tile.start_load(self.v, key)
 
     def wait_for_v(self, key: int, following: int) -> None:
         if not self.config.eager_load_blocks:
-            self.pages.start_load(self.v_tile, self.v, key)
+            self.v_tile.start_load(self.v, key)
         self.v_tile.wait()  # V has arrived, and every warp has finished with Q and K
         self._look_past(following)
         if self.config.eager_load_blocks and self.has(following):
-            self.pages.start_load(self.k_tile, self.k, following)
+            self.k_tile.start_load(self.k, following)
 
     def _look_past(self, key: int) -> None:
+        """Make the block at `key` the current one of the lookups, and look up the next."""
         if self.config.paged:
             self.pages.look_ahead(self.after(key))

@@ -21,11 +21,12 @@ class StridedMatrix(NamedTuple):
     rows: int
     stride: int
 
-    def offset(self, row: int) -> int:
+    def offset(self, row: int, nth: int) -> int:
+        """Return where a row starts. It is this lane's `nth` of a tile, which matters for pages."""
         return row * self.stride
 
     def at(self, row: int, column: int) -> Pointer:
-        return ptr(self.data, self.offset(row) + column)
+        return ptr(self.data, self.offset(row, 0) + column)
 
     def jumps(self, row: int) -> bool:
         """Return whether a thread that steps down a tile must call `at` again at this row of it."""
@@ -44,12 +45,12 @@ class PackedMatrix(NamedTuple):
     head_stride: int
     group: Divisor
 
-    def offset(self, row: int) -> int:
+    def offset(self, row: int, nth: int) -> int:
         token, member = self.group.divide(row)
         return token * self.stride + member * self.head_stride
 
     def at(self, row: int, column: int) -> Pointer:
-        return ptr(self.data, self.offset(row) + column)
+        return ptr(self.data, self.offset(row, 0) + column)
 
     def jumps(self, row: int) -> bool:
         return True
@@ -68,14 +69,12 @@ class PagedMatrix(NamedTuple):
     table: PageTable
     batch: int
 
-    def offset(self, row: int) -> int:
-        return self.offset_in(*self.table.readable(self.table.unchecked(self.batch, row), row))
-
-    def offset_in(self, page: int, slot: int) -> int:
+    def offset(self, row: int, nth: int) -> int:
+        page, slot = self.table.readable(self.table.unchecked(self.batch, row), row)
         return page * self.page_stride + slot * self.stride
 
     def at(self, row: int, column: int) -> Pointer:
-        return ptr(self.data, self.offset(row) + column)
+        return ptr(self.data, self.offset(row, 0) + column)
 
     def jumps(self, row: int) -> bool:
         return True

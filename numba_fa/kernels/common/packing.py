@@ -100,16 +100,23 @@ class Starts(NamedTuple):
         """Return a sequence's length, which is that of its extent unless it has a fault."""
         return max(int32(self.usable(min(batch + 1, batch_size)) - self.usable(batch)), int32(0))
 
-    def place(self, batch: int, batch_size: int, is_sound: bool) -> tuple[int, int, bool]:
-        """Return an extent's start and length, and whether they are as given."""
+    def taken_before(self, batch: int, known: int, taken: int) -> int:
+        """Return the rows that earlier sequences hold, given those of the first `known`."""
+        for earlier in no_unroll(range(int32(max(known, 0)), int32(batch * self.is_written))):
+            taken = max(taken, self.usable(earlier))
+        return int32(taken)
+
+    def place(self, batch: int, batch_size: int, taken: int) -> tuple[int, int, bool]:
+        """Return the start and length of an extent after `taken` rows, and if they are as given."""
         given_start, given_end = self.limits(batch, batch_size)
-        if is_sound:
-            return given_start, int32(given_end - given_start), True
-        start = self.usable(batch)
-        for earlier in no_unroll(range(int32(0), int32(batch * self.is_written))):
-            start = max(start, self.usable(earlier))
+        start = max(self.usable(batch), int32(taken))
         end = max(start, self.usable(batch + 1)) if batch < batch_size else self.total
         return start, int32(end - start), (start == given_start) & (end == given_end)
+
+    def as_given(self, batch: int, batch_size: int) -> tuple[int, int, bool]:
+        """Return what `place` does if all starts are in order."""
+        start, end = self.limits(batch, batch_size)
+        return start, int32(end - start), True
 
 
 @dataclass(frozen=True)
@@ -137,13 +144,17 @@ def own_sequences(config: PackingConfig, sequences: int) -> range:
 def check_packing(config: PackingConfig, work: PackingCheck) -> None:
     """Write every sequence's extent. One block runs."""
     packing, size = work.packing, work.packing.batch_size
-    is_sound = _are_all_in_order(config, work)
+    are_in_order, q_taken, k_taken = _are_all_in_order(config, work), int32(0), int32(0)
     for batch in no_unroll(own_sequences(config, size + 1)):
-        q_start, tokens, q_is_right = work.q.place(batch, size, is_sound)
-        k_start, keys, k_is_right = q_start, tokens, True
+        q = k = work.q.as_given(batch, size)
         if not config.cached:
-            k_start, keys, k_is_right = work.k.place(batch, size, is_sound)
-        if not is_sound and work.appends and work.q.falls_after(batch, size):
+            k = work.k.as_given(batch, size)
+        if not are_in_order:
+            q_taken = work.q.taken_before(batch, batch - config.threads, q_taken)
+            k_taken = work.k.taken_before(batch, batch - config.threads, k_taken)
+            q, k = work.q.place(batch, size, q_taken), work.k.place(batch, size, k_taken)
+        (q_start, tokens, q_is_right), (k_start, keys, k_is_right) = q, k
+        if not are_in_order and work.appends and work.q.falls_after(batch, size):
             q_is_right = False
         fault, is_padding = NO_FAULT, batch == size
         if not (q_is_right and k_is_right):
@@ -164,13 +175,13 @@ def check_packing(config: PackingConfig, work: PackingCheck) -> None:
 @device
 def _are_all_in_order(config: PackingConfig, work: PackingCheck) -> bool:
     """Return whether all starts rise from 0 and stay in their array, as they nearly always do."""
-    size, is_sound = work.packing.batch_size, True
+    size, in_order = work.packing.batch_size, True
     for batch in no_unroll(own_sequences(config, size + 1)):
-        is_sound &= work.q.is_in_order(batch, size)
+        in_order &= work.q.is_in_order(batch, size)
         if not config.cached:
-            is_sound &= work.k.is_in_order(batch, size)
-    falls_by_warp, falls = shared_memory(np.int32), any_lane(not is_sound)
+            in_order &= work.k.is_in_order(batch, size)
+    by_warp, in_order = shared_memory(np.int32), not any_lane(not in_order)
     if thread_index() % 32 == 0:
-        falls_by_warp[thread_index() // 32] = falls
+        by_warp[thread_index() // 32] = in_order
     sync_block()  # every warp has written its finding
-    return not any_lane(falls_by_warp[thread_index() % (config.threads // 32)] != 0)
+    return not any_lane(by_warp[thread_index() % (config.threads // 32)] == 0)

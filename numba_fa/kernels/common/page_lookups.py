@@ -2,15 +2,17 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ...language.arithmetic import int32, unroll
 from ...language.declarations import struct
-from ...language.memory import registers
+from ...language.memory import Pointer
 from ...language.types import Registers
+from ...spec.element import Element
 from ...spec.specialisation import Specialisation
-from .shared_tiles import MOST_LANE_ROWS, SharedTile, first_lane_row, rows_per_warp
+from .shared_tiles import first_lane_row, rows_per_warp
 from .tables import PageTable
+
+LANE_KEYS = 8
+"""A lane looks up at most so many keys of a block. `PageLookups.pages` is (2, LANE_KEYS)."""
 
 
 @struct
@@ -30,25 +32,36 @@ class PageLookups(NamedTuple):
         """Make the next block the current one, and start to look up the block at `key`."""
         if self.config.paged:
             for row in unroll(range(0, rows_per_warp(self.config.block_k, self.warps), 32)):
-                self.pages[0, row // 32] = self.pages[1, row // 32]
-                self.pages[1, row // 32] = self.table.unchecked(self.batch, key + self.row(row))
+                own_key, nth = int32(key + self.first_row() + row), row // 32
+                self.pages[0, nth] = self.pages[1, nth]
+                self.pages[1, nth] = self.table.unchecked(self.batch, own_key)
 
-    def row(self, offset: int) -> int:
-        """Return the lane's row among the warp's 32 from `offset` on."""
-        return int32(first_lane_row(self.config.block_k, self.warps) + offset)
+    def first_row(self) -> int:
+        """Return the first of the lane's rows in a block."""
+        return int32(first_lane_row(self.config.block_k, self.warps))
 
-    def find(self, key: int, offset: int) -> tuple[int, int]:
-        """Return the page and the slot of `row(offset)` in the current block, which is at `key`."""
-        return self.table.readable(int(self.pages[0, offset // 32]), key + self.row(offset))
+    def find(self, key: int, nth: int) -> tuple[int, int]:
+        """Return the page and the slot of the lane's `nth` key in the current block."""
+        return self.table.readable(int(self.pages[0, nth]), key)
 
-    def start_load(self, tile: SharedTile, matrix: Any, key: int) -> None:
-        """Start filling a tile with the current block of K or of V."""
+    def applied_to(self, matrix: Any) -> Any:
+        """Return K or V as a matrix whose rows can be gathered only from the current block."""
         if self.config.paged:
-            offsets = registers((MOST_LANE_ROWS,), np.int64(0))
-            for row in unroll(range(0, rows_per_warp(tile.rows, self.warps), 32)):
-                offsets[row // 32] = matrix.offset_in(*self.find(key, row))
-            tile.start_copies(matrix, key, self.warps, offsets)
-        elif self.config.gathers_keys:
-            tile.start_gather(matrix, key, self.warps)
-        else:
-            tile.start_load(matrix, key)
+            element, data, first_row, rows, stride, page_stride, _, _ = matrix
+            return _LookedUpMatrix(element, data, first_row, rows, stride, page_stride, self)
+        return matrix
+
+
+@struct
+class _LookedUpMatrix(NamedTuple):
+    element: Element
+    data: Pointer
+    first_row: int
+    rows: int
+    stride: int
+    page_stride: int
+    lookups: PageLookups
+
+    def offset(self, row: int, nth: int) -> int:
+        page, slot = self.lookups.find(row, nth)
+        return page * self.page_stride + slot * self.stride

@@ -12,14 +12,12 @@ from ...language.arithmetic import divide, int32, unroll
 from ...language.declarations import device, struct
 from ...language.memory import Pointer, ptr, registers, reinterpret
 from ...language.threads import from_lane, sync_block, thread_index
-from ...language.types import Real, Registers
+from ...language.types import Real
 from ...ptx.ampere import cp_async, cp_async_wait, load_global_chunk, store_shared_chunk
 from ...ptx.chunks import Chunk
 from ...spec.element import Element
 from ...spec.specialisation import Specialisation
 from .matrices import Matrix, has_row
-
-MOST_LANE_ROWS = 16  # a lane finds so many rows if one warp gathers the largest tile
 
 
 @struct
@@ -82,23 +80,18 @@ class SharedTile(NamedTuple):
 
         Each lane finds one row, so that all are looked up at once, and passes it on by a shuffle.
         """
-        offsets = registers((MOST_LANE_ROWS,), np.int64(0))
-        for row in unroll(range(0, rows_per_warp(self.rows, warps), 32)):
-            lane_row = first_lane_row(self.rows, warps) + row
-            offsets[row // 32] = matrix.offset(int32(first_row + lane_row))
-        self.start_copies(matrix, first_row, warps, offsets)
-
-    def start_copies(self, matrix: Matrix, first_row: int, warps: int, offsets: Registers) -> None:
-        """Do the rest of `start_gather`, given the offsets of the lane's rows."""
         across, values = self.panel_chunks, self.element.chunk_values
         lane, warp_rows = thread_index() % 32, rows_per_warp(self.rows, warps)
+        found_row = first_lane_row(self.rows, warps)
         lane_row, lane_chunk = (
             thread_index() // 32 % warps * warp_rows + lane // across,
             lane % across,
         )
-        data = ptr(matrix.data, values * lane_chunk)
+        data, offset = ptr(matrix.data, values * lane_chunk), 0
         for row in unroll(range(0, warp_rows, 32 // across)):
-            source = ptr(data, from_lane(int(offsets[row // 32]), int32(row % 32 + lane // across)))
+            if row % 32 == 0:
+                offset = matrix.offset(int32(first_row + found_row + row), row // 32)
+            source = ptr(data, from_lane(offset, int32(row % 32 + lane // across)))
             is_read = has_row(self.config, matrix, int32(first_row + lane_row + row))
             if warps * warp_rows == self.rows or row + lane_row < self.rows:
                 for chunk in unroll(range(0, self.panels * across, across)):

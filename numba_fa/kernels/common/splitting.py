@@ -28,15 +28,20 @@ def even_splits(tasks: int, room: int, most: int) -> int:
 
 
 @device
-def uneven_splits(part: Float32, tasks: int, room: int, is_narrow: bool) -> int:
-    """Return the splits of a task that has this `part` of the call's work.
+def uneven_splits(share: Float32, tasks: int, room: int, is_narrow: bool) -> int:
+    """Return the splits of a task that has this `share` of the call's work.
 
     A *narrow* tile is at most half full. Its partial results cost less, so it is cut finer.
     """
     added = (SPLIT_WAVES + is_narrow) * room // 2
     if 3 * tasks <= room:  # give out the idle places by length, and end in a single wave
         added = room - tasks
-    return int32(1 + int(part * np.float32(int32(added))))
+    return int32(1 + int(share * np.float32(int32(added))))
+
+
+def most_added_tasks(tasks: int, room: int) -> int:
+    """Return a limit on the tasks that either rule adds to at most `tasks`. The host runs this."""
+    return room if 8 * tasks <= room else SPLIT_WAVES * room
 
 
 @device

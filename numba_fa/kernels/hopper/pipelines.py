@@ -75,19 +75,17 @@ class Pipelines(NamedTuple):
     ) -> None:
         """Do what `send_keys` does, in boxes that lie within pages, with a thread for each."""
         element, rows = self.config.kv_element, self.config.block_k
-        row, width = pages.row(0), pipeline.stage_values // rows
-        corner = source.clipped_corner(span, key + row, box_rows, *pages.find(key, 0))
+        row, width = pages.first_row(), pipeline.stage_values // rows
+        corner = source.clipped_corner(span, key + row, box_rows, *pages.find(key + row, 0))
         tile = pipeline.wait_until_empty()
         full = pipeline.expect_bytes_if(row == 0, pipeline.stage_values * element.bytes)
         source.load_box(ptr(tile, int32(row * element.panel_values)), rows, width, corner, full)
 
-    def gather_keys(
-        self, pipeline: Pipeline, matrix: Matrix, pages: PageLookups, columns: int, key: int
-    ) -> None:
+    def gather_keys(self, pipeline: Pipeline, matrix: Matrix, columns: int, key: int) -> None:
         """Do what `send_keys` does, with `cp.async` in all the producer's threads."""
         data = pipeline.wait_until_empty()
         tile = panel_tile(self.config, matrix.element, data, self.config.block_k, columns)
-        pages.start_load(tile, matrix, key)
+        tile.start_gather(matrix, key, PRODUCER_WARPS)
         pipeline.arrive_after_copies()
 
     # ---- For consumers ----

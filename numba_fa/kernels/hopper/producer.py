@@ -1,7 +1,8 @@
 """The Hopper forward kernel's producer, which loads each tile ahead of its use.
 
-One thread is enough to drive the TMA, unless each page is a box of its own. All 128 threads gather
-what is no box with `cp.async`: the rows of a packed GQA group, and those of small pages.
+One thread is enough to drive the TMA, but where pages cut a tile into several boxes, each box gets
+a thread. All 128 threads gather what is no box with `cp.async`: the rows of a packed GQA group, and
+those of small pages.
 """
 
 from typing import Annotated, NamedTuple
@@ -18,7 +19,7 @@ from ...ptx.ampere import cp_async_wait
 from ...spec.hopper import HopperSpecialisation
 from ..common.forward_params import ForwardParams
 from ..common.matrices import Tensor
-from ..common.page_lookups import PageLookups
+from ..common.page_lookups import LANE_KEYS, PageLookups
 from ..common.shared_tiles import rows_per_warp
 from ..common.task import Task
 from .key_source import KeySource
@@ -69,9 +70,9 @@ def _send(
     if config.varlen and task.first_query >= task.queries():  # this spare tile has no queries
         return
     key, key_end = params.mask.key_span(config, task)
-    pages = params.lookups(config, task, PRODUCER_WARPS, registers((2, 2), np.int32(0)))
+    pages = params.lookups(config, task, PRODUCER_WARPS, registers((2, LANE_KEYS), np.int32(0)))
     if not _sends_keys(config, pages, arguments.box_rows):
-        key_end = key
+        key_end = key  # so this thread only helps with Q
     k = _Stream(config, pipelines.k, params.k, arguments.k, config.head_dim, pages)
     v = _Stream(config, pipelines.v, params.v, arguments.v, config.head_dim_v, pages)
     if key < key_end:
@@ -103,8 +104,9 @@ def _sends_keys(config: HopperSpecialisation, pages: PageLookups, box_rows: int)
     if config.gathers_keys:
         return True
     if config.paged:  # its row must be the first of a box
+        row = pages.first_row()
         has_row = thread_index() % 32 < rows_per_warp(config.block_k, PRODUCER_WARPS)
-        return has_row & (pages.row(0) < config.block_k) & (divide(pages.row(0), box_rows)[1] == 0)
+        return has_row & (row < config.block_k) & (divide(row, box_rows)[1] == 0)
     return is_leader(config)
 
 
@@ -120,7 +122,7 @@ class _Stream(NamedTuple):
     pages: PageLookups
 
     def look_past(self, params: ForwardParams, task: Task, key: int, end: int) -> None:
-        """Make the block at `key` the current one of the lookups, which K and V share."""
+        """Make the block at `key` the current one of K's and V's lookups, and look up the next."""
         if self.config.paged:
             following = key + self.config.block_k
             self.pages.look_ahead(params.mask.next_unmasked(self.config, task, following, end))
@@ -130,7 +132,7 @@ class _Stream(NamedTuple):
     ) -> None:
         if self.config.gathers_keys:
             rows = self.tensor.key_rows(self.config, task, arguments.params.sequences.cache)
-            pipelines.gather_keys(self.pipeline, rows, self.pages, self.columns, key)
+            pipelines.gather_keys(self.pipeline, self.pages.applied_to(rows), self.columns, key)
             return
         source = KeySource(self.config, address_of(self.mapped.map), self.tensor)
         if self.config.paged:

@@ -51,7 +51,7 @@ class ListParams(NamedTuple):
     sequences: Sequences
     mask: Mask
     block_q: Divisor
-    step: Divisor  # work is counted in steps of so many keys, of which all tiles have under 2^31
+    step: Divisor  # work is counted in steps of so many keys
     kv_heads: Int32
     group: Int32
     room: Int32  # the GPU runs so many tasks at once
@@ -109,7 +109,7 @@ def _split(config: ListConfig, params: ListParams, sums: Pointer, batch: int) ->
     if not tiles:
         return
     keys, rows = _keys(config, params, sequence), int32(sequence.tokens * params.group)
-    part, tile_rows = _part(params, sums, keys), min(rows, params.block_q.value)
+    share, tile_rows = _share(params, sums, keys), min(rows, params.block_q.value)
     tasks = int32(int(sums[_TILES]) * params.kv_heads)
     most = most_splits(keys, tile_rows)
     if params.splits:
@@ -118,10 +118,10 @@ def _split(config: ListConfig, params: ListParams, sums: Pointer, batch: int) ->
         splits = even_splits(tasks, params.room, most)
     else:
         is_narrow = 2 * tile_rows <= params.block_q.value
-        splits = min(uneven_splits(part, tasks, params.room, is_narrow), most)
+        splits = min(uneven_splits(share, tasks, params.room, is_narrow), most)
 
     first_partial, pieces = int32(0), int32(tiles * splits)
-    bin = int32(2 * _class(params, part, splits) + (tiles == 1))
+    bin = int32(2 * _class(params, share, splits) + (tiles == 1))
     add_shared(ptr(sums, _SIZES + bin), pieces)
     if splits > 1:
         first_partial = add_shared(ptr(sums, _PARTIAL_ROWS), rows * params.kv_heads * splits)
@@ -155,16 +155,16 @@ def _steps(params: ListParams, keys: int) -> int:
 
 
 @device
-def _part(params: ListParams, sums: Pointer, keys: int) -> Float32:
-    """Return the part of the call's work that one tile of queries has with one head of K."""
+def _share(params: ListParams, sums: Pointer, keys: int) -> Float32:
+    """Return the share of the call's work that one tile of queries has with one head of K."""
     all_steps = np.float32(sums[_STEPS]) * np.float32(params.kv_heads)
     return np.float32(_steps(params, keys)) * reciprocal(all_steps)
 
 
 @device
-def _class(params: ListParams, part: Float32, splits: int) -> int:
+def _class(params: ListParams, share: Float32, splits: int) -> int:
     """Return the class of a tile's splits, which is 0 for the longest."""
-    tasks_per_block = np.float32(splits) * reciprocal(part * np.float32(params.room))
+    tasks_per_block = np.float32(splits) * reciprocal(share * np.float32(params.room))
     return int32(min(max(int(_CLASSES_PER_DOUBLING * log2(tasks_per_block)), 0), _CLASSES - 1))
 
 

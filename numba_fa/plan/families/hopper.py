@@ -117,7 +117,7 @@ def _box_rows(call: SizedCall, config: HopperSpecialisation) -> int:
         return config.block_k
     starts_anywhere = config.windowed or config.has_key_range or config.patterned
     rows = math.gcd(config.block_k, call.k.layout.shape[1])
-    return 0 if starts_anywhere or rows < _SWIZZLE_ROWS else rows
+    return 0 if starts_anywhere or rows % _SWIZZLE_ROWS else rows
 
 
 def _scheduler(
