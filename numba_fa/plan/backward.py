@@ -12,6 +12,7 @@ from ..kernels.backward.params import BackwardParams, Tensors
 from ..kernels.backward.query_sums import QuerySums
 from ..kernels.backward.tasks import Tasks
 from ..kernels.common.gate import Gate
+from ..kernels.common.scale import LOG2_E, Scale
 from ..kernels.common.schedule import Schedule, section_size
 from ..language.types import ABSENT
 from ..spec.backward import BackwardSpecialisation, Helper
@@ -138,7 +139,7 @@ class _Planner:
         if has_scores and self.main.adds_dq:
             launches.append(self._finish_dq())
         if "dsinks" in call.spec.results:
-            launches.append(self._finish_dsinks())
+            launches.append(self._finish_dsinks(bool(has_scores)))
         launches += [copy_launch(used[x], given[x], gpu) for x in copied if x in _GRADIENTS]
         return [launch for launch in (*launches, *after) if launch.blocks]
 
@@ -199,9 +200,11 @@ class _Planner:
         params = QueryGradient(self.query_sums, dq, self.scale, tasks, self.stats, self.gate)
         return Launch(finish_dq, config.qk, params, tasks.schedule.tasks())
 
-    def _finish_dsinks(self) -> Launch:
+    def _finish_dsinks(self, has_scores: bool) -> Launch:
         sinks, dsinks = self.call["sinks"].table(trailing_axes=2), self.call["dsinks"].number
-        params = SinkGradient(sinks, dsinks, self.stats, self.rows)
+        # With no query pass, the bases are still lses.
+        scale = scoring(self.call, self.main).scale if has_scores else Scale(1.0, LOG2_E, 0.0, 1.0)
+        params = SinkGradient(sinks, dsinks, scale, self.stats, self.rows)
         config = _helper(self.main, 16, sinks=self.main.sinks)
         return Launch(finish_dsinks, config, params, self.call.heads)
 

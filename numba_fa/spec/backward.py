@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -65,8 +65,17 @@ class BackwardSpecialisation(Specialisation):
 
     @cached_property
     def finds_row_max(self) -> bool:
-        """Whether the query pass tracks each row's maximum, as a float32 lse is too coarse."""
-        return self.element.bytes > self.lse.bytes and not self.transposed
+        """Whether the query pass tracks the maximum of each row that has a base.
+
+        Scores that are already scaled can use the lse as their base, unless it has fewer bits.
+        """
+        is_base_enough = self.scales_first and self.element.bytes <= self.lse.bytes
+        return not (self.transposed or is_base_enough)
+
+    @cached_property
+    def lowest(self) -> Any:
+        """The lowest finite score."""
+        return np.finfo(self.real).min
 
     @cached_property
     def hides_whole_rows(self) -> bool:

@@ -157,8 +157,14 @@ def test_masks_and_biases_are_not_copied(name):
 def test_nothing_as_large_as_the_scores_is_allocated(cupy, name):
     q, k, v = map(cupy.asarray, random_qkv(2048, 2048, heads=4, dim=8))
     x = (random_mask if name == "mask" else random_floats)(2048, 2048).T
-    options = {name: to_backend("cuda", x), "out": cupy.empty_like(q)}
-    pool = cupy.cuda.MemoryPool()
-    with cupy.cuda.using_allocator(pool.malloc):
-        numba_fa.attention(q, k, v, config=small_config("mma"), **options)
-    assert pool.total_bytes() < x.size / 16
+
+    def allocated(out, **options):
+        pool = cupy.cuda.MemoryPool()
+        with cupy.cuda.using_allocator(pool.malloc):
+            numba_fa.attention(q, k, v, out=out, config=small_config("mma"), **options)
+        return pool.total_bytes()
+
+    out = cupy.empty_like(q)
+    plain = allocated(out)  # the partial results of split keys
+    assert plain < 16 * q.nbytes
+    assert allocated(out, **{name: to_backend("cuda", x)}) - plain < x.size / 16

@@ -1,17 +1,14 @@
 """Recomputes the weights accurately when an lse is huge or has too few bits.
 
-A float32 lse of 1e9 is off by up to 32, and exp(S - lse) by a factor of e^32. Two things undo that.
-Each score is rounded as the lse was, so a key that has all of a row's weight gets exactly 1. And
-the query pass adds up each row's weights, and stores the factor that brings their sum to 1.
+A float32 lse of 1e9 is off by up to 32, and exp(S - lse) by a factor of e^32. So for such a row
+the query pass runs an online softmax, as the forward pass did. It stores the row's largest score,
+and the factor that brings the weights' sum to 1. Later passes use these in place of the lse.
 """
 
 from typing import NamedTuple
 
-import numpy as np
-
 from ...language.arithmetic import (
     MINUS_INFINITY,
-    ONE,
     ZERO,
     exp2,
     fma,
@@ -43,8 +40,6 @@ from .params import BackwardParams
 # The query pass's registers hold each row's three statistics, its lse and its sum of weights.
 _LSE, WEIGHTS, ROW_WORDS = 3, 4, 5
 
-_LOWEST = np.finfo(np.float64).min
-
 
 @struct
 class LseCorrection(NamedTuple):
@@ -64,43 +59,38 @@ class LseCorrection(NamedTuple):
                 for stat in unroll(range(BASE + 1)):
                     self.rows[m, r, stat] = stats.at(config, row, stat)[0]
                 self.rows[m, r, _LSE] = self.rows[m, r, BASE]
-                if config.finds_row_max:
-                    self.rows[m, r, BASE] = max(self._sink(task), _LOWEST)
+                if config.finds_row_max and self.has_base(m, r):
+                    self.rows[m, r, BASE] = max(self._sink(task), config.lowest)
+
+    def has_base(self, m: int, r: int) -> bool:
+        """Return whether `prepare` gave a row of the query pass a `BASE`."""
+        return self.config.refines or self.rows[m, r, _LSE] != ZERO
 
     def subtract(self, scores: Registers, block: Block) -> None:
-        """Subtract each row's `BASE` from its scores.
-
-        The scores are scaled and rounded first, as the lse was, so that the two roundings cancel.
-        """
+        """Subtract each row's `BASE` from its scores. Unscaled, their differences are exact."""
         config, scale = self.config, self.params.scoring.scale
-        factor = natural_scale(config, scale.magnitude)
         if config.finds_row_max:
-            self._follow_max(scores, factor)
+            self._follow_max(scores)
         for i in unroll(range(scores.size)):
             at = index_of(scores, i)
-            logit = scores[at] if config.scales_first else multiply(scores[at], factor)
             base = self._note(block, at, BASE)
-            if config.refines:
-                scores[at] = minus_base(logit, base)
-                continue
-            excess = minus_base(logit, base)
-            if config.transposed:
-                excess = fma(self._note(block, at, RESIDUE), config.real(LN_2), excess)
-            else:
-                self.rows[at[0], at[2], WEIGHTS] += exp2(excess * config.real(LOG2_E))
-            scores[at] = excess * scale.per_logit if base else scores[at]
+            scores[at] = minus_base(scores[at], base) if config.refines or base else scores[at]
+            if config.transposed and not config.refines:
+                per_doubling = scale.per_logit * config.real(LN_2)
+                scores[at] = fma(self._note(block, at, RESIDUE), per_doubling, scores[at])
+            elif not config.refines:
+                self.rows[at[0], at[2], WEIGHTS] += exp2(scores[at] * scale.magnitude)
 
-    def _follow_max(self, scores: Registers, factor: Real) -> None:
-        """Keep each row's `BASE` at its largest score so far, as the online softmax does."""
-        for m in range(self.config.m_tiles):
-            for r in range(2):
-                old = self.rows[m, r, BASE]
-                peak = multiply(max_across_lanes(max_in_lane(scores, m, r)), factor)
-                if peak > old:
-                    correction = exp2((old - peak) * LOG2_E)
-                    scale_row(self.d_qk, m, r, correction)
-                    self.rows[m, r, WEIGHTS] *= correction
-                    self.rows[m, r, BASE] = peak
+    def _follow_max(self, scores: Registers) -> None:
+        """Keep each row's `BASE` at its largest score so far."""
+        for m in unroll(range(self.config.m_tiles)):
+            for r in unroll(range(2)):
+                old, peak = self.rows[m, r, BASE], max_across_lanes(max_in_lane(scores, m, r))
+                peak = peak if self.has_base(m, r) & (peak > old) else old
+                correction = exp2((old - peak) * self.params.scoring.scale.magnitude)
+                scale_row(self.d_qk, m, r, correction)
+                self.rows[m, r, WEIGHTS] *= correction
+                self.rows[m, r, BASE] = peak
 
     def refine(self, task: Task, m: int, r: int) -> Real:
         """Return the factor that makes a row's weights add up to 1, and store it for later passes.
@@ -108,16 +98,19 @@ class LseCorrection(NamedTuple):
         If the sum misses 1 by more than rounding, the lse also covers keys of other calls, and is
         used as given.
         """
-        config, stats = self.config, self.params.notes
+        config, stats, scale = self.config, self.params.notes, self.params.scoring.scale
         base, lse = self.rows[m, r, BASE], self.rows[m, r, _LSE]
         total = sum_across_lanes(self.rows[m, r, WEIGHTS])
         if config.sinks:
-            total += exp2(minus_base(self._sink(task), base) * config.real(LOG2_E))
+            total += exp2(minus_base(self._sink(task), base) * scale.magnitude)
         residue = -log2(total)
-        if self.rows[m, r, SHIFT] == MINUS_INFINITY or not (config.refines or base != ZERO):
-            return ONE
-        if not abs(saturated(base) - lse - residue * config.real(LN_2)) <= lse_rounding(lse):
-            return exp2(minus_base(base, lse) * config.real(LOG2_E))
+        if self.rows[m, r, SHIFT] == MINUS_INFINITY or not self.has_base(m, r):
+            return config.real(1)
+        factor = natural_scale(config, scale.magnitude)
+        logit = base if config.scales_first else multiply(base, factor)
+        if not abs(saturated(logit) - lse - residue * config.real(LN_2)) <= lse_rounding(lse):
+            residue = minus_base(logit, lse) * config.real(LOG2_E)
+            residue = config.lowest if residue < config.lowest else residue  # -inf means no key
         token = int32(self.first_row + row_of(m, r))
         if token < task.sequence.tokens and thread_index() % 4 == 0:
             row = stats.row(config, task, token)
@@ -125,9 +118,11 @@ class LseCorrection(NamedTuple):
         return exp2(residue)
 
     def _sink(self, task: Task) -> Real:
-        config = self.config
+        """Return the head's sink as an unscaled score."""
+        config, scoring = self.config, self.params.scoring
         if config.sinks:
-            return config.real(self.params.scoring.sinks.number(config.sinks, 0, task.head, 0, 0))
+            sink = config.real(scoring.sinks.number(config.sinks, 0, task.head, 0, 0))
+            return multiply(sink, scoring.scale.per_logit)
         return config.real(MINUS_INFINITY)
 
     def _note(self, block: Block, at: Index, stat: int) -> Real:

@@ -16,7 +16,7 @@ from ..common.fragments import Index, clear_row_if, index_of, scale_row, scale_r
 from ..common.scale import LOG2_E
 from ..common.task import Task
 from .bases import WEIGHTS, LseCorrection
-from .notes import BASE, DELTA, SHIFT, Block, stat_at, stat_of
+from .notes import DELTA, SHIFT, Block, stat_at, stat_of
 from .params import BackwardParams
 
 
@@ -63,7 +63,7 @@ class Derivatives(NamedTuple):
 
         if block.is_rare:
             self._lse_correction().subtract(scores, block)
-        magnitude = config.real(LOG2_E) if config.refines else scoring.scale.magnitude
+        magnitude = config.real(LOG2_E) if config.scales_first else scoring.scale.magnitude
         for i in unroll(range(scores.size)):
             at = index_of(scores, i)
             scores[at] = exp2(fma(scores[at], magnitude, self._note(block, at, SHIFT)))
@@ -101,7 +101,7 @@ class Derivatives(NamedTuple):
         if not config.transposed:
             for m in unroll(range(config.m_tiles)):
                 for r in unroll(range(2)):
-                    if config.refines or any_lane(self.rows[m, r, BASE] != ZERO):
+                    if config.refines or any_lane(self._lse_correction().has_base(m, r)):
                         scale_row(self.d_qk, m, r, self._lse_correction().refine(task, m, r))
                     if config.hides_whole_rows and not task.sequence.fault:
                         clear_row_if(self.d_qk, m, r, self.rows[m, r, SHIFT] == MINUS_INFINITY)

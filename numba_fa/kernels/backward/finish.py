@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ...language.arithmetic import MINUS_INFINITY, ZERO, int32, unroll
+from ...language.arithmetic import MINUS_INFINITY, ZERO, exp2, fma, int32, multiply, unroll
 from ...language.declarations import device
 from ...language.memory import ptr, registers, reinterpret
 from ...language.threads import block_index, shared_memory, sync_block, thread_index
@@ -13,9 +13,10 @@ from ...spec.element import Element, Elements
 from ..common.fragments import butterfly_sum
 from ..common.gate import Gate
 from ..common.matrices import Tensor
+from ..common.scale import Scale
 from ..common.shuffled_store import store_rows
 from ..common.tables import Table
-from .notes import BASE, DELTA, RESIDUE, SHIFT, RowStats, sink_weight
+from .notes import BASE, DELTA, RESIDUE, SHIFT, RowStats, minus_base
 from .query_sums import QuerySums
 from .tasks import Tasks, held_span, initial_gradient
 
@@ -85,6 +86,7 @@ def finish_dbias(config: SumConfig, work: BiasGradient) -> None:
 class SinkGradient(NamedTuple):
     sinks: Table
     dsinks: BytePointer
+    scale: Scale
     notes: RowStats
     rows: Int64  # each head has this many padded rows
 
@@ -93,7 +95,7 @@ def finish_dsinks(config: BackwardSpecialisation, work: SinkGradient) -> None:
     """Write a head's dsinks per block. A sink is a key whose value is 0, so dS = P (0 - delta)."""
     head, total = block_index(), config.total(0)
     element: Any = config.sinks
-    sink = config.real(work.sinks.number(element, 0, head, 0, 0))
+    sink = multiply(config.real(work.sinks.number(element, 0, head, 0, 0)), work.scale.per_logit)
     first = head * work.notes.head_rows
     for row in range(first + thread_index(), first + work.rows, config.threads):
         delta = work.notes.at(config, row, DELTA)[0]
@@ -101,7 +103,8 @@ def finish_dsinks(config: BackwardSpecialisation, work: SinkGradient) -> None:
             base, shift = work.notes.at(config, row, BASE)[0], work.notes.at(config, row, SHIFT)[0]
             is_keyless = shift == MINUS_INFINITY  # then the sink has all the weight
             shift += ZERO if config.refines else work.notes.at(config, row, RESIDUE)[0]
-            total -= delta if is_keyless else sink_weight(config, sink, base, shift) * delta
+            excess = minus_base(sink, base) if base else sink
+            total -= delta if is_keyless else exp2(fma(excess, work.scale.magnitude, shift)) * delta
     by_warp = shared_memory(config.total)
     total = butterfly_sum(total, 5)
     if thread_index() % 32 == 0:

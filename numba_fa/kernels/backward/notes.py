@@ -4,7 +4,7 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from ...language.arithmetic import INFINITY, MINUS_INFINITY, ZERO, divide, exp2, fma, int32, unroll
+from ...language.arithmetic import INFINITY, MINUS_INFINITY, ZERO, divide, int32, unroll
 from ...language.declarations import device, struct
 from ...language.memory import Pointer, ptr, registers, reinterpret
 from ...language.threads import any_lane, block_index, thread_index
@@ -23,7 +23,7 @@ from ..common.task import Span, Task
 from .query_sums import QuerySums
 from .tasks import Tasks, held_span
 
-# The lse is split over three statistics: P = exp2((S - BASE) log2(e) + SHIFT + RESIDUE).
+# The lse is split over three statistics: P = exp2((S - BASE) scale + SHIFT + RESIDUE).
 SHIFT = 0
 """This is usually -lse in base 2, so that one instruction scales a score and shifts it.
 
@@ -35,10 +35,11 @@ BASE = 2
 """This is usually 0. It holds the lse if the config `refines`, and in a *rare* unit of rows.
 
 A unit is rare if an lse in it is huge, or if a query in it sees no key and no gate can say so.
-Then `SHIFT` is 0, so any one row's `SHIFT` tells whether its unit is rare.
+Then `SHIFT` is 0, so any one row's `SHIFT` tells whether its unit is rare. A query pass that
+`finds_row_max` replaces the lse by the row's largest unscaled score.
 """
 RESIDUE = 3
-"""This is what float32 lost of a `BASE`, as the query pass finds it.
+"""This brings the sum of a row's weights from its `BASE` to 1, as the query pass finds it.
 
 If the config `refines`, it is stored in the place of `SHIFT`.
 """
@@ -102,15 +103,9 @@ def stat_of(
 
 
 @device
-def minus_base(logit: Real, base: Real) -> Real:
-    """Return logit - base, but at most 0, so that the rounding of a huge lse overflows nothing."""
-    return ZERO if logit > base else logit - base
-
-
-@device
-def sink_weight(config: BackwardSpecialisation, sink: Real, base: Real, shift: Real) -> Real:
-    exponent = minus_base(sink, base) if base else sink
-    return exp2(fma(config.real(exponent), config.real(LOG2_E), shift))
+def minus_base(score: Real, base: Real) -> Real:
+    """Return score - base, but at most 0, so that the rounding of a huge base overflows nothing."""
+    return ZERO if score > base else score - base
 
 
 class Preparation(NamedTuple):

@@ -76,6 +76,26 @@ def test_equal_keys_share_their_weight(backend, how, value, keys, options):
         np.testing.assert_allclose(gradient, expected, atol=2**-9 * abs(expected).max())
 
 
+@pytest.mark.parametrize("score", [1e5, 1e6, 1e7, 3e7])
+def test_an_offset_in_the_keys_cancels_in_dq(backend, how, score):
+    """It does only if the weights differ from one another exactly as the forward pass's did."""
+    q, k, v = random_qkv(8, 40, dim=24)
+    q[..., 0] = k[..., 0] = offset = np.sqrt(score * np.sqrt(24)).astype(np.float16)
+    dout = random_floats(*q.shape, dtype=np.float16, seed=1)
+    dq, _, _ = both_passes(backend, dout, q, k, v, **how)
+    assert abs(dq[..., 0]).max() < float(offset) * 2**-9  # the rounding of `out` and dS leaves this
+
+
+@pytest.mark.parametrize("keys", [0, 3])
+def test_a_huge_sink_takes_all_of_dlse(backend, how, keys):
+    q, k, v = random_qkv(4, keys, dim=8)
+    options = {"sinks": np.float32([1e6]), "scale": 3.0}
+    results = attend(backend, q, k, v, return_lse=True, **options)
+    options |= {"dlse": np.ones_like(results[1]), "return_dsinks": True}
+    *_, dsinks = differentiate(backend, q, q, k, v, *results, **options, **how)
+    np.testing.assert_allclose(dsinks, [4], rtol=1e-6)
+
+
 def test_a_part_of_the_keys_keeps_its_share_of_a_large_lse(backend, how):
     """As in ring attention. Its weights fall short of 1 by more than the lse's rounding."""
     q, k, v = random_qkv(4, 16, dim=8)
