@@ -15,6 +15,7 @@ from numba_fa.reference.inputs import Array
 _SMALLEST_SIZE = 4.0
 _DOMINANT_REST = 2.0**-44  # a score is dominant if the rest of its row has at most this weight
 _DOMINANT_ERROR = 2.0**12  # its lse's error in units of w: a small lse rounds unlike its score
+_TINY = 2.0**-1022  # float64 loses a smaller weight, which a huge value can still make count
 _LOWEST_SCORE = -1e300  # so that its error can be subtracted from a bias of finfo.min
 
 
@@ -65,6 +66,7 @@ def softmax_range(scores: Array, errors: Array, rounding: Rounding) -> Weights:
     )
     low *= np.exp(low_lse - high_lse)
     high = np.exp(np.minimum(scores + errors - low_lse, 0))
+    high = np.where(is_hidden, 0, np.maximum(high, _TINY))
     # The weights sum to 1, so a dominant weight is exact however large its score.
     others = high.sum(axis=-1, keepdims=True) - high
     low = np.where(is_hidden, 0, np.maximum(low, 1 - others))

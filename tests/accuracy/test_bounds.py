@@ -81,6 +81,14 @@ def test_results_of_a_narrower_dtype_break_the_bounds(dtype, narrower):
     assert bounds.worst_ratio(out.astype(narrower).astype(dtype), out, bound) > 1
 
 
+def test_a_weight_below_float64s_range_may_still_count():
+    """An online softmax reaches e^-800 in two steps, after the weight has met its value."""
+    q, k = np.ones((1, 1, 1, 1)), np.reshape([-800.0, 0.0], (1, 2, 1, 1))
+    v = np.reshape([1e200, 0.0], k.shape)
+    assert reference.attention(q, k, v) == 0
+    assert 1e200 * np.exp(-400) * np.exp(-400) < bounds.attention(q, k, v)[0] < 1e-100
+
+
 def test_a_clear_winner_is_exact_at_any_size_of_score():
     q, k, v = random_qkv(8, 8, dtype=np.float32)
     bound, _ = bounds.attention(q * 3e4, k * 3e4, v)
