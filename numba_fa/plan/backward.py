@@ -8,7 +8,7 @@ from typing import Any
 
 from ..kernels.backward.finish import QueryGradient, SinkGradient, finish_dq, finish_dsinks
 from ..kernels.backward.notes import Preparation, RowStats, prepare
-from ..kernels.backward.params import BackwardParams, Tensors
+from ..kernels.backward.params import BackwardParams, Parts, Tensors
 from ..kernels.backward.query_sums import QuerySums
 from ..kernels.backward.tasks import Tasks
 from ..kernels.common.gate import Gate
@@ -28,6 +28,7 @@ from .buffers import SizedCall, ceil_div, check_blocks
 from .checks import check_attention
 from .copies import copy_launch, staged, zero_launch
 from .families import FAMILIES
+from .key_gradients import group_splits, key_sums
 from .params import packing_launches, scoring, sequences
 from .passes import plan_passes
 from .results import lse_shape
@@ -76,6 +77,11 @@ def _passes(
     return tuple(passes)
 
 
+@lru_cache(maxsize=1024)
+def _splitting_group(config: BackwardSpecialisation) -> BackwardSpecialisation:
+    return replace(config, splits_group=config.transposed)
+
+
 def _keys_per_query(call: SizedCall) -> int:
     """Estimate how many keys a typical query sees."""
     tokens, keys, (left, right) = call.tokens, call.keys, call.scalars.window
@@ -101,6 +107,9 @@ class _Planner:
         self.main = main = self.passes[self.passes[-1].follows_gate]  # the first that always runs
         self.family, self.scale = FAMILIES[main.kernel], call.scalars.softmax_scale(call.head_dim)
         self.given = {name: call.rows(name) for name in (*_LOADED, "out", *_GRADIENTS)}
+        self.splits = self._group_splits()
+        if self.splits > 1:
+            self.passes = tuple(map(_splitting_group, self.passes))
         self.used = dict(self.given)
         for name, buffer in self.given.items():
             width = main.head_dim if name in ("q", "k", "dq", "dk") else main.head_dim_v
@@ -133,9 +142,15 @@ class _Planner:
         unwritten: tuple[str, ...] = () if has_scores else _GRADIENTS
         if has_scores and call.spec.features.has_key_range:
             unwritten = "dk", "dv"
+        parts, finishes = ABSENT, list[Launch]()
+        if self.splits > 1:
+            dk, dv = (key_sums(call, used[x], self.splits, gpu) for x in ("dk", "dv"))
+            parts, unwritten, finishes = Parts(dk[0], dv[0]), (), [dk[2], dv[2]]
+            launches += dk[1] + dv[1]
         launches += [zero_launch(used[name], gpu) for name in unwritten]
         for config in self.passes if has_scores else ():
-            launches += self._pass(config, sums)
+            launches += self._pass(config, sums, parts)
+        launches += finishes
         if has_scores and self.main.adds_dq:
             launches.append(self._finish_dq())
         if "dsinks" in call.spec.results:
@@ -143,7 +158,7 @@ class _Planner:
         launches += [copy_launch(used[x], given[x], gpu) for x in copied if x in _GRADIENTS]
         return [launch for launch in (*launches, *after) if launch.blocks]
 
-    def _pass(self, config: BackwardSpecialisation, bias_sums: Any) -> list[Launch]:
+    def _pass(self, config: BackwardSpecialisation, bias_sums: Any, parts: Parts) -> list[Launch]:
         if config.transposed:
             names = "k", "v", "q", "dout", "dk", "dv"
         else:
@@ -166,6 +181,7 @@ class _Planner:
             self.query_sums if config.adds_dq else ABSENT,
             bias_sums if config.adds_dbias else ABSENT,
             self.gate if config.reads_gate else ABSENT,
+            parts if config.splits_group else ABSENT,
         )
         launches += self.family.backward_launches(self.call, self.gpu, config, params, arrays[:4])
         return launches
@@ -178,7 +194,7 @@ class _Planner:
             row_bytes = (config.head_dim + config.head_dim_v) * call.q.layout.item_bytes
             row_bytes += 4 * config.head_dim * config.adds_dq  # the float32 sums of dQ
             section = section_size(all_kv_heads, columns * row_bytes, self.gpu.l2_bytes)
-        group = 1 if config.transposed else call.group
+        group = self.splits if config.transposed else call.group
         tiles = self._tiles(held, config.block_q)
         return Schedule(call.kv_heads * group, all_kv_heads * group, section * group, tiles)
 
@@ -217,7 +233,17 @@ class _Planner:
     def _tasks(self, config: Specialisation, schedule: Schedule) -> Tasks:
         name = "k" if config.transposed else "q"
         check_blocks(schedule.tasks(), name, self.call.layout(name).shape)
-        return Tasks(schedule, sequences(self.call, config), self.call.group)
+        group = self.call.group
+        return Tasks(schedule, sequences(self.call, config), group, group // self.splits)
+
+    def _group_splits(self) -> int:
+        call, last = self.call, self.passes[-1]
+        if call.group == 1 or not (call.q.layout.size and call.k.layout.size):
+            return 1
+        entries, keys, heads, _ = call.k.layout.shape
+        queries = _keys_per_query(call) * call.q.layout.shape[1] // keys  # that see a typical key
+        tasks = entries * heads * self._tiles("k", last.block_q)
+        return group_splits(call.group, tasks, queries, last, self.gpu)
 
     def _tiles(self, name: str, rows: int) -> int:
         """Return how many tiles of so many rows cover one head of one entry of an array."""

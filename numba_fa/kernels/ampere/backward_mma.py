@@ -81,6 +81,8 @@ def attention_backward(config: AmpereBackward, params: BackwardParams) -> None:
     derivatives.finish(task)
     if config.adds_dq:
         held.qk.wait()  # every warp has finished with K
+    if params.store_if_split(config, task, first_row, d_qk, d_ov):
+        return
     if config.makes_d_qk:
         out = params.gradients.qk.rows(config.element, span)
         store_output(config.qk, out, first_row, d_qk, held.qk, warp_row)

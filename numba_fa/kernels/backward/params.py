@@ -2,10 +2,10 @@
 
 from typing import Annotated, NamedTuple
 
-from ...language.arithmetic import int32
+from ...language.arithmetic import divide, int32
 from ...language.declarations import struct
 from ...language.memory import Pointer
-from ...language.types import Real, When
+from ...language.types import Real, Registers, When
 from ...spec.backward import BackwardSpecialisation
 from ..common.gate import Gate
 from ..common.mask import Mask
@@ -13,6 +13,7 @@ from ..common.matrices import Tensor
 from ..common.scoring import Scoring
 from ..common.task import Task
 from .bias_sums import BiasSums
+from .key_sums import KeySums
 from .notes import RowStats
 from .query_sums import QuerySums
 from .tasks import Step, Tasks, Walk
@@ -21,6 +22,11 @@ from .tasks import Step, Tasks, Walk
 class Tensors(NamedTuple):
     qk: Tensor  # this is Q or K
     ov: Tensor  # this is dO or V
+
+
+class Parts(NamedTuple):
+    qk: KeySums
+    ov: KeySums
 
 
 @struct
@@ -36,10 +42,24 @@ class BackwardParams(NamedTuple):
     query_sums: Annotated[QuerySums, When(QuerySums, "adds_dq")]
     bias_sums: Annotated[BiasSums, When(BiasSums, "adds_dbias")]
     gate: Annotated[Gate, When(Gate, "reads_gate")]
+    parts: Annotated[Parts, When(Parts, "splits_group")]
 
     def walk(self, config: BackwardSpecialisation, task: Task) -> Walk:
         end = self.mask.end_of(config, task, task.first_query, config.block_q)
-        return Walk(config, self.mask, task, int32(task.head + self.tasks.group - 1), end)
+        return Walk(config, self.mask, task, int32(task.head + self.tasks.task_heads - 1), end)
+
+    def store_if_split(
+        self, config: BackwardSpecialisation, task: Task, row: int, d_qk: Registers, d_ov: Registers
+    ) -> bool:
+        """If the group is split, store the warp's parts of dK and dV, and return True."""
+        if config.splits_group:
+            part, _ = divide(task.head, self.tasks.task_heads)
+            if config.makes_d_qk:
+                self.parts.qk.store(config.qk, d_qk, task, part, row)
+            if config.makes_d_ov:
+                self.parts.ov.store(config.ov, d_ov, task, part, row)
+            return True
+        return False
 
     def may_be_rare(self, config: BackwardSpecialisation) -> bool:
         """Return whether the call may have a huge lse, or a NaN in a query that sees no key."""

@@ -31,16 +31,17 @@ class Tasks(NamedTuple):
     schedule: Schedule
     sequences: Sequences
     group: Int32  # this many heads of Q share each head of K and V
+    task_heads: Int32  # a transposed task takes this many of them
 
     def find(self, config: Specialisation, number: int) -> Task:
         """Return the task with this number, which may have no rows.
 
-        In a transposed pass, its `head` is the first of a GQA group.
+        In a transposed pass, its `head` is the first of those that it takes.
         """
         batch, head, tile = self.schedule.place(number)
         if config.transposed:  # the first keys have the most queries, so they go first
             tile = int32(self.schedule.tasks_per_head - 1 - tile)
-            head = int32(head * self.group)
+            head = int32(head * self.task_heads)
         if config.varlen:
             batch, tile = self.sequences.packing.find(config, tile, config.block_q, 1)
         first_row = int32(tile * config.block_q)

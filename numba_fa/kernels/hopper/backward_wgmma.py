@@ -144,6 +144,8 @@ def _differentiate(
 
     pipelines.tasks.release()
     derivatives.finish(task)
+    if params.store_if_split(config, task, first_row, sums.d_qk, sums.d_ov):
+        return
     span = held_span(config, task)
     if config.makes_d_qk:
         store_rows(config.qk, params.gradients.qk.rows(config.element, span), first_row, sums.d_qk)

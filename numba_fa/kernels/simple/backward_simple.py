@@ -72,6 +72,8 @@ def attention_backward(config: SimpleBackward, params: BackwardParams) -> None:
         step = walk.after(step)
 
     derivatives.finish(task)
+    if params.store_if_split(config, task, first_row, d_qk, d_ov):
+        return
     store_fragments(config.qk, params.gradients.qk.rows(config.element, span), first_row, d_qk)
     if config.makes_d_ov:
         store_fragments(config.ov, params.gradients.ov.rows(config.element, span), first_row, d_ov)

@@ -91,3 +91,14 @@ def test_simple_needs_nothing_that_a_t4_lacks():
     _, instructions, _ = build(backward_simple, "sm_75", 16, CAUSAL, False, 1)
     assert count(instructions, "HMMA|LDSM|LDGSTS") == 0
     assert count(instructions, "LDS") > 0
+
+
+def test_a_split_group_compiles():
+    q, k = np.empty((1, 600, 8, 128), np.float16), np.empty((1, 600, 1, 128), np.float16)
+    call = partial(numba_fa.attention_backward, q, q, k, k, q, np.empty((1, 8, 600), np.float32))
+    *_, split, finish, _, _ = launches_of(call, GPUS["sm_90"])
+    assert (split.config.splits_group, finish.kernel.__name__) == (True, "finish_key_gradient")
+    for launch in split, finish:
+        compiled = get_compiled(launch.kernel, launch.config, (9, 0))
+        assert not re.findall(r"C75\d\d.*", compiled.log)
+        assert resources.local_bytes(compiled) <= SPILL_BUDGET

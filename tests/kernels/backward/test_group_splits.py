@@ -1,0 +1,75 @@
+"""With few key heads, several thread blocks share a GQA group's dK and dV."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+import numba_fa
+from numba_fa.engine.program import forget_programs
+from numba_fa.plan import key_gradients
+
+from ...gpus import GPUS
+from ...support import (
+    assert_same_bits,
+    bfloat16,
+    check_gradients,
+    int32,
+    random_qkv,
+    random_varlen,
+    small_config,
+)
+from ...support.planning import launches_of
+
+
+@pytest.fixture
+def splits_short_groups(monkeypatch):
+    monkeypatch.setattr(key_gradients, "_FEWEST_IN_GROUP", 1)
+    monkeypatch.setattr(key_gradients, "_FEWEST_IN_SPLIT", 16)
+    forget_programs()
+    yield
+    forget_programs()
+
+
+def splits_of(q, k, **options):
+    lse = np.zeros((q.shape[0], q.shape[2], q.shape[1]), np.float32)
+    call = partial(numba_fa.attention_backward, q, q, k, k, q, lse, **options)
+    finishes = [x for x in launches_of(call, GPUS["sm_90"]) if "key" in x.kernel.__name__]
+    return finishes[0].params.splits if finishes else 1
+
+
+@pytest.mark.parametrize(
+    ("batch", "tokens", "heads", "kv_heads", "splits"),
+    [(1, 8192, 32, 1, 4), (1, 4096, 32, 4, 2), (1, 2048, 7, 1, 7), (16, 2048, 32, 8, 1)],
+)
+def test_a_causal_call_is_split_until_it_fills_the_gpu(batch, tokens, heads, kv_heads, splits):
+    q, k = (np.empty((batch, tokens, n, 128), bfloat16) for n in (heads, kv_heads))
+    assert splits_of(q, k, causal=True) == splits
+
+
+@pytest.mark.usefixtures("splits_short_groups")
+def test_dense_with_a_key_range(backend, how):
+    q, k, v = random_qkv(12, 21, batch=2, heads=4, kv_heads=1, dim=8)
+    options = how | {"key_range": int32([[3, 20], [0, 9]])}
+    assert splits_of(q, k, **options) == 2
+    check_gradients(backend, q, k, v, **options)
+
+
+@pytest.mark.usefixtures("splits_short_groups")
+@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+def test_packed_with_padding_and_odd_widths(backend, dtype):
+    sizes = {"heads": 6, "kv_heads": 2, "dim": 5, "dim_v": 11, "dtype": dtype}
+    *arrays, q_starts, k_starts = random_varlen([30, 0, 20], [9, 4, 12], spare=2, **sizes)
+    config = small_config("simple" if dtype == np.float64 else "mma")
+    check_gradients(backend, *arrays, cu_seqlens_q=q_starts, cu_seqlens_k=k_starts, config=config)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_one_key_head_at_a_real_size(adds_dq, kernel, dim):
+    arrays = random_qkv(700, 700, heads=8, kv_heads=1, dim=dim, dtype=bfloat16)
+    options = {"causal": True, "config": numba_fa.KernelConfig(kernel)}
+    assert splits_of(*arrays[:2], **options) > 1
+    first, second = (check_gradients("cuda", *arrays, **options) for _ in range(2))
+    assert_same_bits(first[1], second[1])
+    assert_same_bits(first[2], second[2])
