@@ -1,15 +1,17 @@
 """Chooses between a plain launch, an `autograd.Function` and an operator."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
 from ...arrays.library import Seed
 from ...arrays.torch import has_tangent, has_transform, no_gradient, random_seed, refuse_transformed
 from ...engine.call import check_differentiable, make_call
 from ...engine.program import run
-from ...spec.call import Operation
+from ...spec.call import Operation, Spec
 from ...spec.tensors import has_gradient
 from . import outside_any_graph
 from .autograd import call_with_autograd, is_intercepted
@@ -34,13 +36,14 @@ def _call_eagerly(operation: Operation, tensors: Named, options: Named, stream: 
     spec, arrays, _ = call
     wanted = needing_gradients(arrays)
     refused = "stream" if stream is not None else "out" if "out" in spec.written else None
+    has_operator = is_intercepted(arrays)
     if wanted and isinstance(arrays[spec.inputs[0]], torch.Tensor):
-        _check_recordable(operation, arrays, wanted, refused)
-        check_differentiable(spec.features)
+        if has_operator or has_transform() or forward_ad._current_level >= 0:
+            _check_tensors(arrays)  # otherwise they are all plain
+        _check_recordable(spec, wanted, refused)
     elif refused or not all(isinstance(x, (torch.Tensor, Seed)) for x in arrays.values()):
         return run(call, stream)  # no operator can take this, so it refuses to be traced
 
-    has_operator = is_intercepted(arrays)
     if has_operator or (wanted and has_transform()):
         from .operators import call_opaque_operator, call_operator
 
@@ -55,9 +58,7 @@ def _call_eagerly(operation: Operation, tensors: Named, options: Named, stream: 
     return call_with_autograd(call, wanted) if wanted else run(call)
 
 
-def _check_recordable(
-    operation: Operation, arrays: Named, wanted: tuple[str, ...], refused: str | None
-) -> None:
+def _check_tensors(arrays: Named) -> None:
     for name, array in arrays.items():
         if type(array) is Seed:
             continue
@@ -67,10 +68,18 @@ def _check_recordable(
                 "pass a tensor"
             )
         refuse_transformed(name, array)
-        if (name in wanted and not has_gradient(operation, arrays, name)) or has_tangent(array):
+        if has_tangent(array):
+            raise no_gradient(name)
+
+
+@lru_cache(maxsize=1024)
+def _check_recordable(spec: Spec, wanted: tuple[str, ...], refused: str | None) -> None:
+    for name in wanted:
+        if not has_gradient(spec.operation, spec.inputs, name):
             raise no_gradient(name)
     if refused:
         raise ValueError(
             f"{refused} was given, but autograd is recording this call, and would not know of it; "
             "leave it out"
         )
+    check_differentiable(spec.features)
