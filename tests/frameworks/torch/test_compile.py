@@ -261,6 +261,66 @@ def test_a_decoding_step_is_one_graph_for_all_capacities(backend, appends):
         check(23)
 
 
+def as_given(k, v):
+    return k, v
+
+
+# The views of two pools that a graph is given, and the views that it takes of those. Each axis
+# before the tokens has two entries.
+VIEWS = {
+    "layers of two pools": (lambda a, b: (a[0], b[0]), lambda k, v: (k[1], v[1])),
+    "halves of one layer": (lambda a, b: (a[1], b[1]), lambda k, v: k.unbind(1)),
+    "slices of a layer": (lambda a, b: (a[1, 1], b[1, 1]), lambda k, v: (k[:, 1:], v[:, 1:])),
+    "inputs in one pool": (lambda a, b: a[1].unbind(), as_given),
+    "detached layers": (lambda a, b: (a[0], b[0]), lambda k, v: (k[1].detach(), v[1].detach())),
+}
+
+
+def assert_appends_as_eagerly(function, step, views, backend):
+    q, cache, _, k, v = decoding_inputs(7, backend)
+    pools = [random(2, *cache.shape, seed=i).to(q) for i in range(2)]
+    copies, lengths = [x.clone() for x in pools], torch.tensor([4, 3], device=q.device)
+    found = function(q, *views(*pools), lengths, k, v)
+    assert_equal((found, pools), (step(q, *views(*copies), lengths, k, v), copies))
+    return pools
+
+
+def appending_step(views, backend):
+    def step(q, first, second, lengths, k, v):
+        return numba_fa.attention_with_kvcache(
+            q, *views(first, second), cache_seqlens=lengths, k=k, v=v, backend=backend
+        )
+
+    return step
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_inductor_appends_to_the_views_that_it_is_given(backend, name, monkeypatch):
+    from numba_fa.frameworks.torch import operators
+
+    def run(call, run=operators.run):
+        written.extend(call.tensors[x].untyped_storage() for x in ("k_cache", "v_cache"))
+        return run(call)
+
+    written, (outside, inside) = [], VIEWS[name]
+    monkeypatch.setattr(operators, "run", run)
+    step = appending_step(inside, backend)
+    # A cached graph would outlive a change to how the operator is traced.
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        function = torch.compile(step, fullgraph=True, dynamic=True)
+        pools = assert_appends_as_eagerly(function, step, outside, backend)
+    if name != "detached layers":  # which PyTorch copies
+        assert written
+        assert set(written) <= {x.untyped_storage() for x in pools}
+
+
+def test_a_graph_for_interleaved_caches_follows_them_to_another_layer():
+    step = appending_step(as_given, "simulator")
+    function = torch.compile(step, fullgraph=True, backend="aot_eager")
+    assert_appends_as_eagerly(function, step, lambda a, b: a[0].unbind(1), "simulator")
+    assert_appends_as_eagerly(function, step, lambda a, b: a[1].unbind(1), "simulator")
+
+
 def test_opcheck_of_a_decoding_step_and_a_summary():
     q, (k_cache, v_cache), lengths, k, v = decoding_inputs(8, "simulator")
 
