@@ -73,10 +73,8 @@ def expect(
     seq = q.shape[1]
     rows = torch.linspace(0, seq - 1, min(samples, seq), device=q.device).long()
     sampled = [q[:, rows], k, v]
-    exact = _textbook([x.double() for x in sampled], rows, mask_mod, score_mod)
-    return Expected(
-        rows, exact, _textbook(sampled, rows, mask_mod, score_mod), v.abs().max().item()
-    )
+    exact = textbook([x.double() for x in sampled], rows, mask_mod, score_mod)
+    return Expected(rows, exact, textbook(sampled, rows, mask_mod, score_mod), v.abs().max().item())
 
 
 def expect_gradients(dout: Any, inputs: list[Any], mask_mod: Mod | None) -> ExpectedGradients:
@@ -91,7 +89,7 @@ def expect_gradients(dout: Any, inputs: list[Any], mask_mod: Mod | None) -> Expe
 def textbook_gradients(dout: Any, inputs: list[Any], mask_mod: Mod | None, dtype: Any) -> list[Any]:
     """Return dq, dk and dv by autograd on the textbook formula in `dtype`."""
     leaves = [x.detach().to(dtype).requires_grad_() for x in inputs]
-    out = _textbook(leaves, torch.arange(dout.shape[1], device=dout.device), mask_mod, None)
+    out = textbook(leaves, torch.arange(dout.shape[1], device=dout.device), mask_mod, None)
     return list(torch.autograd.grad(out, leaves, dout.to(dtype)))
 
 
@@ -106,7 +104,8 @@ def indices(batch: int, heads: int, rows: Any, keys: int) -> list[Any]:
     return [b[:, None, None, None], h[:, None, None], rows[:, None], k]
 
 
-def _textbook(inputs: list[Any], rows: Any, mask_mod: Mod | None, score_mod: Mod | None) -> Any:
+def textbook(inputs: list[Any], rows: Any, mask_mod: Mod | None, score_mod: Mod | None) -> Any:
+    """Attention by the textbook formula. q holds only the `rows`."""
     q, k, v = (x.transpose(1, 2) for x in inputs)
     batch, heads, _, head_dim = q.shape
 

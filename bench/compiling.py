@@ -10,22 +10,37 @@ from numba_fa.arrays.operands import Operands
 from numba_fa.compiler.cubins import KernelSpec, compile_all, is_cached
 from numba_fa.engine.call import make_call
 from numba_fa.plan.forward import kernels_for_more_keys
-from numba_fa.plan.operations import check_call, plan_call
+from numba_fa.plan.operations import check_call, plan_call, plan_gradients
+from numba_fa.spec.call import for_training
 from numba_fa.spec.gpu import Gpu
 from numba_fa.spec.layout import layout_of
 
 
-def kernels_of(arguments: dict[str, Any], gpu: Gpu) -> list[KernelSpec]:
-    """Return the kernels that a forward call would compile, given its keywords with q first."""
+def find_gpu() -> tuple[str, Gpu]:
+    """Return PyTorch's name for the current GPU, and its description."""
+    from numba_fa.runtime.driver import describe_device
+
+    return "cuda", describe_device(torch.cuda.current_device())
+
+
+def kernels_of(
+    arguments: dict[str, Any], gpu: Gpu, learnt: tuple[str, ...] = ()
+) -> list[KernelSpec]:
+    """Return the kernels of a call, given its keywords with q first, and of its backward pass.
+
+    It has one if any arguments are `learnt`.
+    """
     tensors = {name: x for name, x in arguments.items() if torch.is_tensor(x)}
     options = {name: x for name, x in arguments.items() if name not in tensors}
     spec, tensors, scalars = make_call("forward", tensors, options)
+    spec = for_training(spec, learnt) if learnt else spec
     call = check_call(spec, scalars, list(map(layout_of, Operands(tensors, None).descriptions)))
     kernels = [*(x[:2] for x in plan_call(call, gpu)), *kernels_for_more_keys(call, gpu)]
+    if learnt:
+        kernels += [x[:2] for x in plan_gradients(call, gpu, is_dout_broadcast=False)]
     return [KernelSpec(*x, gpu.capability) for x in kernels]
 
 
-def compile_calls(calls: Iterable[dict[str, Any]], gpu: Gpu) -> None:
-    kernels = dict.fromkeys(x for arguments in calls for x in kernels_of(arguments, gpu))
-    if missing := [x for x in kernels if not is_cached(x)]:
+def compile_kernels(kernels: Iterable[KernelSpec]) -> None:
+    if missing := [x for x in dict.fromkeys(kernels) if not is_cached(x)]:
         list(tqdm(compile_all(missing), "compiling", len(missing), unit="kernel"))

@@ -10,11 +10,13 @@ from .cases import HEAD_DIM, Step
 Arguments = dict[str, Any]
 
 
-def random_arguments(step: Step, device: str) -> Arguments:
+def random_arguments(
+    step: Step, device: str, head_dim: int = HEAD_DIM, dtype: Any = torch.bfloat16
+) -> Arguments:
     """Return those of `attention_with_kvcache`, or of `attention` if the step has no pages."""
 
     def normal(*shape: int) -> Any:
-        return torch.randn(*shape, HEAD_DIM, dtype=torch.bfloat16, device=device)
+        return torch.randn(*shape, head_dim, dtype=dtype, device=device)
 
     def integers(values: list[int]) -> Any:
         return torch.tensor(values, dtype=torch.int32, device=device)

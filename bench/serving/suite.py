@@ -5,7 +5,6 @@ from argparse import Namespace
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -13,9 +12,9 @@ import torch
 import numba_fa
 from numba_fa.spec.gpu import Gpu
 
-from .. import report
+from .. import fa3, report
 from ..cases import Case
-from ..compiling import compile_calls
+from ..compiling import compile_kernels, find_gpu, kernels_of
 from ..contenders import PEERS, sdpa
 from ..graphs import seconds_per_replayed_call
 from ..report import Column, Results
@@ -26,15 +25,14 @@ from .inputs import Arguments, layers, random_arguments
 Contender = Callable[..., Any]
 """A function that takes the keywords of numba_fa's call, and returns the output."""
 
-_OURS, _INVARIANT, _FA3, _SDPA = "numba_fa", "batch_invariant", "FA3", "SDPA"
+_OURS, _INVARIANT, _FA3, _SDPA = "numba_fa", "batch_invariant", fa3.NAME, "SDPA"
 _SPAN = 0.08  # seconds
 _L2_MULTIPLE = 4  # the calls of a graph read at least so many times L2 before they start again
 
 
 def measure(options: Namespace) -> Results:
-    steps, (device, gpu) = {name: STEPS[name] for name in matching(options.cases)}, _find_gpu()
-    fa3, why_no_fa3 = _find_fa3()
-    if why_no_fa3:
+    steps, (device, gpu) = {name: STEPS[name] for name in matching(options.cases)}, find_gpu()
+    if why_no_fa3 := fa3.why_missing():
         print(why_no_fa3)
     torch.manual_seed(0)
     calls = (
@@ -42,11 +40,11 @@ def measure(options: Namespace) -> Results:
         for step in steps.values()
         for keywords in _our_keywords(step).values()
     )
-    compile_calls(calls, gpu)
+    compile_kernels(kernel for arguments in calls for kernel in kernels_of(arguments, gpu))
 
     timed, wrong = [], []
     for name, step in steps.items():
-        found, seconds = _check_and_time(step, random_arguments(step, device), fa3, gpu)
+        found, seconds = _check_and_time(step, random_arguments(step, device), gpu)
         wrong += [f"{name}: {fault}" for fault in found]
         times = {contender: each * 1e6 for contender, each in seconds.items()}
         if times:
@@ -58,32 +56,12 @@ def measure(options: Namespace) -> Results:
     return {"dtype": "bfloat16", "steps": timed, "wrong": wrong, "why_no_fa3": why_no_fa3}
 
 
-def _find_gpu() -> tuple[str, Gpu]:
-    from numba_fa.runtime.driver import describe_device
-
-    return "cuda", describe_device(torch.cuda.current_device())
-
-
-def _find_fa3() -> tuple[Contender | None, str | None]:
-    """Return FlashAttention-3 as a contender, or else why it is missing."""
-    try:
-        function = import_module("flash_attn_interface").flash_attn_with_kvcache
-    except ImportError as error:
-        return None, f"FlashAttention-3 is not installed, so it is left out ({error})."
-
-    def fa3(q: Any, k_cache: Any, v_cache: Any, block_table: Any, **same: Any) -> Any:
-        # With 0 it chooses the splits itself, which not all of its releases do by default.
-        return function(q, k_cache, v_cache, page_table=block_table, num_splits=0, **same)
-
-    return fa3, None
-
-
 def _our_keywords(step: Step) -> dict[str, Arguments]:
     return {_OURS: {}} | ({_INVARIANT: {"batch_invariant": True}} if step.page_size else {})
 
 
 def _check_and_time(
-    step: Step, arguments: Arguments, fa3: Contender | None, gpu: Gpu
+    step: Step, arguments: Arguments, gpu: Gpu
 ) -> tuple[list[str], dict[str, float]]:
     """Return what is wrong with the outputs, or if nothing is, each contender's seconds."""
     ours = numba_fa.attention_with_kvcache if step.page_size else numba_fa.attention
@@ -92,8 +70,8 @@ def _check_and_time(
     }
     if step.page_size is None:
         contenders |= _sdpa_back_ends(step, arguments)
-    elif fa3:
-        contenders[_FA3] = fa3
+    elif not fa3.why_missing():
+        contenders[_FA3] = fa3.attend
     outputs = {name: contender(**arguments) for name, contender in contenders.items()}
     if found := list(faults(step, arguments, outputs)):
         return found, {}

@@ -70,9 +70,7 @@ def timed(monkeypatch):
         monkeypatch.setattr(numba_fa, name, partial(getattr(numba_fa, name), backend="simulator"))
     for module in cases, suite:
         monkeypatch.setattr(module, "STEPS", TINY)
-    monkeypatch.setattr(
-        suite, "_find_gpu", lambda: ("cpu", GPUS["sm_90"]._replace(l2_bytes=10_000))
-    )
+    monkeypatch.setattr(suite, "find_gpu", lambda: ("cpu", GPUS["sm_90"]._replace(l2_bytes=10_000)))
     monkeypatch.setattr(suite, "seconds_per_replayed_call", time)
     monkeypatch.setattr(compiling, "compile_all", iter)
     return seen
