@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numba_fa
 
+from . import fa3
 from .cases import SUITES
 from .serving.cases import STEPS, matching
 
@@ -21,6 +22,7 @@ _SUITES = {
     "memory": ("memory", ("dtype",)),
     "decode": ("decode", ("dtype",)),
     "serving": ("serving.suite", ("cases",)),
+    "sweep": ("sweep.suite", ("seed", "count")),
     "variants": ("variants", ("dtype",)),
     "varlen": ("varlen", ("dtype",)),
     "llama": ("llama", ()),
@@ -28,6 +30,7 @@ _SUITES = {
     "soak": ("soak", ("dtype",)),
 }
 _HOST_PARTS = ["first", "calls", "generate"]
+_PEERS = ["FA2", "cuDNN", fa3.NAME]
 
 
 def main() -> None:
@@ -43,16 +46,21 @@ def main() -> None:
 
     hopper = torch.cuda.get_device_capability() == (9, 0)
     kernels = ["wgmma", "mma"] if hopper else ["mma"]
-    defaults = {"dtype": "bfloat16", "kernels": kernels, "peers": ["FA2", "cuDNN"]}
-    defaults |= {"parts": _HOST_PARTS, "cases": ["*"]}
+    defaults: dict[str, object] = {"dtype": "bfloat16", "kernels": kernels, "peers": _PEERS}
+    defaults |= {"parts": _HOST_PARTS, "cases": ["*"], "seed": 0, "count": 200}
     for name in taken:
         setattr(options, name, getattr(options, name) or defaults[name])
+    why_no_fa3 = fa3.why_missing() if fa3.NAME in (options.peers or ()) else None
+    if why_no_fa3:
+        print(why_no_fa3)
+        options.peers = [name for name in options.peers if name != fa3.NAME]
     options.output.mkdir(parents=True)
     cudnn = torch.backends.cudnn.version()
     results = {
         "gpu": torch.cuda.get_device_name(),
         "versions": f"numba_fa {numba_fa.__version__}, PyTorch {torch.__version__}, cuDNN {cudnn}",
         **{name: getattr(options, name) for name in ("suite", "dtype", "kernels", "peers")},
+        "why_no_fa3": why_no_fa3,
         "host": {},
         "cells": [],
         "wrong": [],
@@ -76,10 +84,10 @@ def _parse_options() -> argparse.Namespace:
         choices=list(_SUITES),
         default="grid",
         help="the standard grid (default), shapes of real models, peaked scores, the grid's "
-        "backward pass, the memory of training, decoding from a KV cache, a server's steps, masks "
-        "and score modifications, packed sequences of mixed lengths, a Llama model in "
-        "transformers, the costs besides the kernel, memory over 100,000 calls, or the gradients' "
-        "error at large scores",
+        "backward pass, the memory of training, decoding from a KV cache, a server's steps, "
+        "random calls beside the fastest peer of each, masks and score modifications, packed "
+        "sequences of mixed lengths, a Llama model in transformers, the costs besides the kernel, "
+        "memory over 100,000 calls, or the gradients' error at large scores",
     )
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], help="default: bfloat16")
     parser.add_argument(
@@ -88,7 +96,9 @@ def _parse_options() -> argparse.Namespace:
         choices=["wgmma", "mma", "simple"],
         help="default: the tensor-core kernels that the GPU runs",
     )
-    parser.add_argument("--peers", nargs="+", choices=["FA2", "cuDNN"], help="default: both")
+    parser.add_argument(
+        "--peers", nargs="+", choices=_PEERS, help="default: all that are installed"
+    )
     parser.add_argument(
         "--parts",
         nargs="+",
@@ -102,6 +112,8 @@ def _parse_options() -> argparse.Namespace:
         metavar="NAME",
         help="of the serving suite, by name or by a pattern such as 'mixed-*'; default: all",
     )
+    parser.add_argument("--seed", type=int, help="of the sweep's calls; default: 0")
+    parser.add_argument("--count", type=int, help="of the sweep's calls; default: 200")
     parser.add_argument(
         "--output",
         type=Path,
@@ -112,9 +124,11 @@ def _parse_options() -> argparse.Namespace:
     if options.output.exists():
         parser.error(f"{options.output} exists; name a new folder")
     _, taken = _SUITES[options.suite]
-    for name in ("dtype", "kernels", "peers", "parts", "cases"):
-        if getattr(options, name) and name not in taken:
+    for name in ("dtype", "kernels", "peers", "parts", "cases", "seed", "count"):
+        if getattr(options, name) is not None and name not in taken:
             parser.error(f"the {options.suite} suite does not take --{name}")
+    if options.count is not None and options.count < 1:
+        parser.error(f"--count is {options.count}; use 1 or more")
     for pattern in options.cases or ():
         if not matching([pattern]):
             parser.error(f"no case matches {pattern!r}; the cases are {', '.join(STEPS)}")

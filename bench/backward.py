@@ -1,7 +1,8 @@
-"""Times the backward pass alone over the grid, beside FlashAttention-2's and cuDNN's."""
+"""Times the backward pass alone over the grid, beside the peers'."""
 
 import sys
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from numba_fa.engine.timing import Repeater, seconds_per_call
 from . import dense, report
 from .accuracy import causal, expect_gradients
 from .cases import GRID, Case
-from .contenders import random_inputs, repeater, sdpa_backward
+from .contenders import peer_backward, random_inputs, repeater, willing_peers
 from .report import Column, Results
 
 _WORK = 2.5  # five matrix products against the forward pass's two, however many a contender runs
@@ -26,27 +27,18 @@ _DETERMINISTIC_COLOURS = {"wgmma": "#1b7837", "mma": "#7fbf7b", "simple": "#d9f0
 def measure(options: Namespace) -> Results:
     """Time each case, leaving out any contender that refuses it or gets it wrong."""
     results: Results = {"cells": [], "refused": [], "wrong": []}
-
-    def leave_out(kind: str, reason: str) -> None:
-        results[kind].append(reason)
-        tqdm.write(reason, sys.stderr)
-
     for case in tqdm(GRID, unit="case"):
         inputs = random_inputs(case, options.dtype)
         dout = torch.randn_like(inputs[0])
         calls = _ours(options.kernels, case, dout, inputs)
-        for peer in options.peers:
-            try:
-                call = sdpa_backward(peer, case, dout, inputs)
-                call(1)
-                calls[peer] = call
-            except RuntimeError as error:  # the supported head_dims depend on GPU and version
-                leave_out("refused", f"{peer} refuses {case}: {' '.join(str(error).split())}")
+        make = partial(peer_backward, case=case, dout=dout, inputs=inputs)
+        calls |= willing_peers(options.peers, case, make, results["refused"])
 
         expected = expect_gradients(dout, inputs, causal if case.causal else None)
         for name in list(calls):
             if fault := expected.fault(calls[name](1)):
-                leave_out("wrong", f"{name} is wrong on {case}: {fault}")
+                results["wrong"].append(f"{name} is wrong on {case}: {fault}")
+                tqdm.write(results["wrong"][-1], sys.stderr)
                 del calls[name]
         seconds = seconds_per_call(calls, torch.cuda.synchronize, _SPAN)
         cell = dense.cell_of(case, _WORK * case.flops, seconds)
@@ -83,15 +75,14 @@ def table(results: Results) -> list[str]:
         name = _deterministic(kernel)
         columns[name] = Column([each.get(name) for each in tflops])
         columns[f"time / {kernel}'s"] = report.ratios(tflops, kernel, name)
-    left_out = [f"- {reason}" for reason in (*results["wrong"], *results["refused"])]
     return [
         f"The backward pass alone, counted as {_WORK} times the forward pass's FLOPs.",
-        *dense.table(results),
+        *dense.speeds(results),
         "",
         "TFLOP/s with deterministic=True, and its time over the default's",
         "",
         *report.speed_table(dense.labels_of(cells), columns, ("geometric mean", "highest")),
-        *(["", "Not timed, and so in no mean:", "", *left_out] if left_out else []),
+        *dense.left_out(results),
     ]
 
 

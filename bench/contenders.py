@@ -1,5 +1,6 @@
-"""What the suites share: inputs, PyTorch's fused attention, and timing after a check."""
+"""What the suites share: inputs, the peers, and timing after a check."""
 
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -7,9 +8,11 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
+from tqdm import tqdm
 
 from numba_fa.engine.timing import Repeater, repeat, seconds_per_call
 
+from . import fa3
 from .accuracy import Expected
 from .cases import Case
 
@@ -50,11 +53,35 @@ def sdpa(peer: str, case: Case, inputs: list[Any]) -> Repeater:
     return repeat_peer
 
 
-def sdpa_backward(peer: str, case: Case, dout: Any, inputs: list[Any]) -> Repeater:
+def peer_forward(peer: str, case: Case, inputs: list[Any]) -> Repeater:
+    """Return a repeater of FlashAttention-3, or of one of SDPA's back ends."""
+    if peer != fa3.NAME:
+        return sdpa(peer, case, inputs)
+    q, k, v = inputs
+    return repeater(fa3.attend, q=q, k=k, v=v, causal=case.causal)
+
+
+def peer_backward(peer: str, case: Case, dout: Any, inputs: list[Any]) -> Repeater:
     """Return a repeater of the backward pass. The forward pass runs here, and picks its kernel."""
     leaves = [x.detach().requires_grad_() for x in inputs]
-    out = sdpa(peer, case, leaves)(1)
+    out = peer_forward(peer, case, leaves)(1)
     return repeater(torch.autograd.grad, out, leaves, dout, retain_graph=True)
+
+
+def willing_peers(
+    peers: list[str], case: Case, make: Callable[[str], Repeater], refused: list[str]
+) -> dict[str, Repeater]:
+    """Return the repeaters of the peers that take a case, and add to `refused` for the others."""
+    calls = {}
+    for peer in peers:
+        try:
+            call = make(peer)
+            call(1)
+            calls[peer] = call
+        except RuntimeError as error:  # the supported head_dims depend on GPU, version and build
+            refused.append(f"{peer} refuses {case}: {' '.join(str(error).split())}")
+            tqdm.write(refused[-1], sys.stderr)
+    return calls
 
 
 def check_and_time(

@@ -1,6 +1,7 @@
-"""Times plain and causal attention on equal sequences, beside FlashAttention-2 and cuDNN."""
+"""Times plain and causal attention on equal sequences, beside FlashAttention and cuDNN."""
 
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,10 @@ import numba_fa
 from . import report
 from .accuracy import causal, expect
 from .cases import SUITES, Case
-from .contenders import check_and_time, random_inputs, repeater, sdpa
+from .contenders import check_and_time, peer_forward, random_inputs, repeater, willing_peers
 from .report import Column, Panel, Results
+
+_FASTEST = "fastest peer"
 
 _COLOURS = {
     "wgmma": report.OURS,
@@ -20,11 +23,12 @@ _COLOURS = {
     "simple": report.OURS_PALE,
     "cuDNN": report.PEER,
     "FA2": report.OTHER,
+    "FA3": "#b2182b",
 }
 
 
 def measure(options: Namespace) -> Results:
-    cells = []
+    cells, refused = [], list[str]()
     for case in tqdm(SUITES[options.suite], unit="case"):
         inputs = random_inputs(case, options.dtype)
         calls = {
@@ -33,10 +37,11 @@ def measure(options: Namespace) -> Results:
             )
             for name in options.kernels
         }
-        calls |= {name: sdpa(name, case, inputs) for name in options.peers}
+        make = partial(peer_forward, case=case, inputs=inputs)
+        calls |= willing_peers(options.peers, case, make, refused)
         seconds = check_and_time(calls, case, expect(inputs, causal if case.causal else None))
         cells.append(cell_of(case, case.flops, seconds))
-    return {"cells": cells}
+    return {"cells": cells, "refused": refused}
 
 
 def cell_of(case: Case, flops: float, seconds: dict[str, float]) -> dict[str, Any]:
@@ -45,12 +50,30 @@ def cell_of(case: Case, flops: float, seconds: dict[str, float]) -> dict[str, An
 
 
 def table(results: Results) -> list[str]:
+    return [*speeds(results), *left_out(results)]
+
+
+def speeds(results: Results) -> list[str]:
     cells, kernels, peers = results["cells"], results["kernels"], results["peers"]
     tflops = [cell["tflops"] for cell in cells]
     columns = {name: Column([each.get(name) for each in tflops]) for name in [*kernels, *peers]}
     columns |= {f"{a} / {b}": report.ratios(tflops, a, b) for a in kernels for b in peers}
+    if len(peers) > 1:
+        tflops = [x | _fastest(x, peers) for x in tflops]
+        columns |= {f"{a} / {_FASTEST}": report.ratios(tflops, a, _FASTEST) for a in kernels}
     heading = f"TFLOP/s in {results['dtype']}, and their ratios"
     return [heading, "", *report.speed_table(labels_of(cells), columns)]
+
+
+def _fastest(tflops: dict[str, float], peers: list[str]) -> dict[str, float]:
+    timed = [tflops[peer] for peer in peers if peer in tflops]
+    return {_FASTEST: max(timed)} if timed else {}
+
+
+def left_out(results: Results) -> list[str]:
+    reasons = [results["why_no_fa3"], *results["wrong"], *results["refused"]]
+    items = [f"- {reason}" for reason in reasons if reason]
+    return ["", "Not timed, and so in no mean:", "", *items] if items else []
 
 
 def labels_of(cells: list[Any]) -> dict[str, list[Any]]:

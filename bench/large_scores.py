@@ -12,7 +12,7 @@ import numba_fa
 
 from .accuracy import causal, textbook_gradients
 from .cases import Case
-from .contenders import random_inputs, sdpa_backward
+from .contenders import peer_backward, random_inputs
 from .report import Results, markdown
 
 _PEER = "FA2"
@@ -34,7 +34,7 @@ def measure(options: Namespace) -> Results:
         inputs = _inputs(case, data, score, getattr(torch, dtype))
         dout = torch.randn_like(inputs[0]) * _DOUT_SIZE
         exact = textbook_gradients(dout, inputs, causal, torch.float64)
-        gradients = {_PEER: sdpa_backward(_PEER, case, dout, inputs)(1)}
+        gradients = {_PEER: peer_backward(_PEER, case, dout, inputs)(1)}
         for kernel, deterministic in product(options.kernels, (False, True)):
             name = f"{kernel} deterministic" if deterministic else kernel
             gradients[name] = _both_passes(kernel, deterministic, dout, inputs)
