@@ -10,13 +10,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-from torch._C._dynamo.guards import compute_overlapping_tensors
-from torch._dynamo.comptime import comptime
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import TensorProperty, TensorPropertySource
-from torch._guards import TracingContext
-from torch._higher_order_ops.auto_functionalize import get_base
-from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.utils.flop_counter import register_flop_formula
 
 from ...engine.call import make_call
@@ -27,6 +21,7 @@ from ...spec.call import Call, Operation, Spec, backward_of, for_training
 from ...spec.kernel_config import KernelConfig
 from ...spec.layout import HOST, Layout, dtype_name, layout_of
 from ...spec.scalars import Scalars
+from .cache_views import caches_of, guard_offsets, refill_copies, write_to_bases
 from .encoding import Encoded, decode, encode
 from .flops import count_flops
 from .gradients import backward_tensors, gradients_by_input, merge_gradients, save_attention
@@ -91,79 +86,15 @@ def _invoke(operation: Operation, tensors: Named, encoded: Encoded) -> Any:
     if "k" not in tensors:
         return _with_kvcache(given, *encoded, [], [], [], [])
     for cache in given[1:3]:
-        _guard_offsets(cache)
+        guard_offsets(cache)
     return _with_kvcache(given[:1] + given[3:], *encoded, given[1:3], [], [], [])
-
-
-def _guard_offsets(cache: Any) -> None:
-    """Have Dynamo compile again if interleaved inputs that hold the cache move in their storage.
-
-    PyTorch builds their offsets into the graph without a guard, so that the graph for one layer
-    of a pool would write to that layer for every other.
-    """
-
-    def while_tracing(context: Any) -> None:
-        fake = context.get_local("cache").as_fake()
-        inputs = [
-            x
-            for x in TracingContext.get().fake_mode.shape_env.tracked_fakes
-            if isinstance(x.fake, torch.Tensor)
-            and torch._C._is_alias_of(x.fake, fake)
-            and isinstance(x.fake.storage_offset(), int)
-        ]
-        for i in compute_overlapping_tensors([x.fake for x in inputs]):
-            offset = TensorPropertySource(inputs[i].source, TensorProperty.STORAGE_OFFSET)
-            install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
-
-    comptime(while_tracing)
 
 
 def _unpack(arguments: tuple[Any, ...]) -> tuple[Named, Named]:
     """Return an operator's tensors by name, and its options."""
     given, text, integers, reals, *written = arguments
-    options, caches = decode(text, integers, reals), _caches(*written) if written else []
+    options, caches = decode(text, integers, reals), caches_of(*written) if written else []
     return dict(zip(options.pop("inputs"), [given[0], *caches, *given[1:]], strict=True)), options
-
-
-def _caches(written: list[Any], _: Any, k_view: list[int], v_view: list[int]) -> list[Any]:
-    """Return the caches that a call appends to. `_write_to_bases` makes the views."""
-    return [_view_of(written[0], *k_view), _view_of(written[-1], *v_view)] if k_view else written
-
-
-def _view_of(base: Any, negated_offset: int, *axes: int) -> Any:
-    rank = len(axes) // 2
-    return base.as_strided(axes[:rank], axes[rank:], base.storage_offset() - negated_offset)
-
-
-def _write_to_bases(mode: Any, operator: Any, types: Any, arguments: Any, keywords: Any) -> Any:
-    """Give a compiler the caches' bases to write to, and their places in those as numbers.
-
-    PyTorch 2.8 to 2.13 rebuild a written view from its base, and can silently misplace it: a
-    symbolic offset becomes 0, or the base's own offset counts twice.
-    """
-    *others, caches, _, k_view, _ = arguments
-    if caches and not k_view and all(isinstance(x, FunctionalTensor) for x in caches):
-        bases = [x if get_base(x) is None else get_base(x) for x in caches]
-        # Negated, since Inductor takes a number that comes straight from storage_offset() for 0.
-        views = [
-            [base.storage_offset() - x.storage_offset(), *x.shape, *x.stride()]
-            for x, base in zip(caches, bases, strict=True)
-        ]
-        bases = bases[:1] if bases[0] is bases[1] else bases
-        if len({x.from_functional().untyped_storage() for x in bases}) < len(bases):
-            # Inductor would copy the second of two inputs in one storage, but not one that
-            # another operator has written to.
-            with mode:
-                _prepare_cache(bases[1:], bases[1:])
-        arguments = (*others, bases, bases, *views)
-    return mode.__torch_dispatch__(operator, types, arguments, keywords)
-
-
-def _refill_copies(written: list[torch.Tensor], originals: list[torch.Tensor]) -> None:
-    """Where a compiler has a copy written in a base's place, it may have copied the wrong part."""
-    for tensor, original in zip(written, originals, strict=False):
-        if tensor.data_ptr() != original.data_ptr():
-            tensor.copy_(original)
 
 
 def _call_of(operation: Operation, tensors: Named, options: Named) -> Call:
@@ -185,7 +116,7 @@ _config_of = lru_cache(maxsize=256)(KernelConfig)
 
 def _run(operation: Operation, *arguments: Any) -> Any:
     if caches := arguments[4:6]:
-        _refill_copies(*caches)
+        refill_copies(*caches)
     call = _call_of(operation, *_unpack(arguments))
     if operation == "backward" and torch.are_deterministic_algorithms_enabled():
         call = call._replace(spec=replace(call.spec, deterministic=True))
@@ -280,11 +211,8 @@ def _define(name: str, operation: Operation, writes_caches: bool = False) -> Any
     return operator
 
 
-_prepare_cache = torch.library.custom_op(
-    "numba_fa::prepare_cache", _refill_copies, mutates_args=["written"]
-)
 _with_kvcache = _define("attention_with_kvcache", "forward", writes_caches=True)
-_with_kvcache.register_torch_dispatch(FunctionalTensorMode, _write_to_bases)
+_with_kvcache.register_torch_dispatch(FunctionalTensorMode, write_to_bases)
 _OPERATORS = {
     "forward": _define("attention", "forward"),
     "backward": _define("attention_backward", "backward"),
