@@ -14,8 +14,10 @@ def dropout_factors(rate: float, seed: int, indices: tuple[range, ...]) -> Array
     batch, head, query, key = np.ix_(*(np.array(axis, np.uint64) for axis in indices))
     high, low = map(np.uint64, divmod(int(seed), 2**32))
     left, right = philox(*philox(low, high, batch), head)
-    bits, _ = philox(query ^ left, key ^ right, np.uint64(0), rounds=6)
-    return np.where(bits >= round(rate * 2**32), 1 / (1 - rate) if rate < 1 else 0, 0)
+    eight = np.uint64(8)  # four weights share the 64 bits of a call
+    words = philox(query & ~eight ^ left, key & ~eight ^ right, np.uint64(0), rounds=6)
+    bits = np.where(query & eight, words[1], words[0]) >> 2 * (key & eight) & np.uint64(0xFFFF)
+    return np.where(bits >= round(rate * 2**16), 1 / (1 - rate) if rate < 1 else 0, 0)
 
 
 def philox(left: Any, right: Any, key: Any, rounds: int = 10) -> tuple[Any, Any]:

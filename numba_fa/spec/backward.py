@@ -45,7 +45,7 @@ class BackwardSpecialisation(Specialisation):
     @cached_property
     def block_alignment(self) -> int:
         """Streamed queries start on whole blocks, as their statistics and dQ sums are stored."""
-        return self.block_k if self.transposed else 1
+        return self.block_k if self.transposed else super().block_alignment
 
     @cached_property
     def refines(self) -> bool:

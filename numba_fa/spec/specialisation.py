@@ -1,5 +1,6 @@
 """The base of the configs, which hold all that an attention kernel knows at compile time."""
 
+import math
 from functools import cached_property
 from typing import Any
 
@@ -105,7 +106,14 @@ class Specialisation(Features, Elements):
     @cached_property
     def block_alignment(self) -> int:
         """Blocks of keys start on multiples of this."""
+        if self.dropout and not self.has_key_range:  # so a lane's weights share random bits
+            return math.gcd(self.block_k, 16)
         return self.block_k if self.batch_invariant else 1
+
+    @cached_property
+    def aligns_rows(self) -> bool:
+        """Whether a task's first row is a token whose position is a multiple of `block_q`."""
+        return not (self.packs_heads or (self.transposed and self.has_key_range))
 
     @cached_property
     def gathers_keys(self) -> bool:
@@ -115,8 +123,7 @@ class Specialisation(Features, Elements):
     @cached_property
     def summary_rows(self) -> int:
         """The largest number of a block summary's rows that a task's queries can touch."""
-        starts_anywhere = self.packs_heads or (self.transposed and self.has_key_range)
-        is_aligned = self.block_q % CELL_TOKENS == 0 and not starts_anywhere
+        is_aligned = self.block_q % CELL_TOKENS == 0 and self.aligns_rows
         return round_up(self.block_q, CELL_TOKENS) // CELL_TOKENS + (not is_aligned)
 
     @cached_property

@@ -9,6 +9,7 @@ from ...support import (
     assert_same_bits,
     attend,
     check_attention,
+    check_gradients,
     check_varlen,
     differentiate,
     random_floats,
@@ -68,6 +69,11 @@ def test_with_other_features_and_default_tiles(backend, kernel):
     options = {"dropout": 0.3, "seed": 5, "window": (17, 3), "sinks": random_floats(1)}
     arrays = random_qkv(queries, keys, dim=8 if backend == "simulator" else 64)
     check_attention(backend, *arrays, config=KernelConfig(kernel), **options)
+
+
+@pytest.mark.parametrize("band", [{"window": (5, 2)}, {"key_range": np.array([[3, 37]])}], ids=str)
+def test_blocks_that_could_start_at_any_key(backend, how, band):
+    check_gradients(backend, *random_qkv(40, 43, dim=8), dropout=0.4, seed=9, **how, **band)
 
 
 def test_packed_sequences_count_from_their_own_start():
