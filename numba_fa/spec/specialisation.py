@@ -154,6 +154,14 @@ class Specialisation(Features, Elements):
         return self.headroom if may_overflow else np.float32(0)
 
     @cached_property
+    def sink_lift(self) -> int:
+        """An attention sink gets a weight of 2 to this power, which takes part of the headroom.
+
+        float16 ends at 2^-24, and many weights below that can still add up to a visible share.
+        """
+        return 8 if self.optimized_softmax and not self.weight_shift else 0
+
+    @cached_property
     def unit_weight(self) -> Any:
         """The weight of a score that equals m."""
         return np.float32(2.0**-self.weight_shift)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import numba_fa
-from numba_fa import KernelConfig
+from numba_fa import KernelConfig, reference
 
 from ..support import (
     assert_accurate,
@@ -161,3 +161,17 @@ def test_offsets_past_2_to_the_31(cupy, kernel, offset):
     cupy.get_default_memory_pool().free_all_blocks()
     for a, b in zip(together, alone, strict=True):
         assert_same_bits(a, b)
+
+
+@pytest.mark.parametrize("place", [0, 21, None], ids=["first key", "later key", "sinks"])
+def test_float16_keeps_the_small_weights_beside_a_sink(backend, kernel, place):
+    """Each is 2^-25 of the sink's, which float16 would round to 0."""
+    queries, keys = (20, 64) if backend == "simulator" else (300, 131_072)
+    q, k = (np.zeros((1, n, 1, 16), np.float16) for n in (queries, keys))
+    q[..., 0], v, options = 1, np.full_like(k, 1000), {"scale": 1.0}
+    if place is None:
+        options["sinks"] = np.array([17.5], np.float32)
+    else:
+        k[0, place, 0, 0], v[0, place] = 17.5, 0
+    out = attend(backend, q, k, v, config=small_config(kernel), **options)
+    np.testing.assert_allclose(out, reference.attention(q, k, v, **options), rtol=0.01)

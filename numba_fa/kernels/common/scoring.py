@@ -5,7 +5,6 @@ from typing import Annotated, NamedTuple
 from ...language.arithmetic import MINUS_INFINITY, ZERO, fma, int32, unroll
 from ...language.declarations import struct
 from ...language.failures import mark_if
-from ...language.threads import thread_index
 from ...language.types import Registers, When
 from ...spec.element import Element
 from ...spec.specialisation import Specialisation
@@ -155,5 +154,4 @@ class Scoring(NamedTuple):
                 for r in range(2):
                     head, _ = task.head_and_token(config, first_query + row_of(m, r))
                     sink = config.real(self.sinks.number(config.sinks, 0, head, 0, 0))
-                    softmax.row_max[m, r] = sink * self.scale.per_logit
-                    softmax.row_sum[m, r] = config.unit_weight if thread_index() % 4 == 0 else ZERO
+                    softmax.add_sink(m, r, sink * self.scale.per_logit)

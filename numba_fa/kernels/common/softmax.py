@@ -23,7 +23,7 @@ from ...language.arithmetic import (
 )
 from ...language.declarations import device, struct
 from ...language.memory import registers
-from ...language.threads import any_lane
+from ...language.threads import any_lane, thread_index
 from ...language.types import Real, Registers
 from ...spec.element import Elements
 from ...spec.specialisation import Specialisation
@@ -35,6 +35,8 @@ _FLOAT32_MAX = np.finfo(np.float32).max
 # s * scale - m * scale takes one instruction and (s - m) * scale two. But the former keeps the
 # rounding error of m * scale in the exponent, which is harmless only while that product is small.
 FUSED_LIMIT = np.float32(256)
+
+_SINK_GAP = np.float32(12)  # a score is a sink if it leaves its neighbours 2^-12 of its weight
 
 
 @struct
@@ -59,10 +61,10 @@ class OnlineSoftmax(NamedTuple):
         has_output = False
         for m in range(scores.shape[0]):
             for r in range(2):
-                old, peak = self.row_max[m, r], max_across_lanes(max_in_lane(scores, m, r))
+                old, (peak, new) = self.row_max[m, r], self._peak_and_m(max_in_lane(scores, m, r))
                 outgrown = self._outgrown(old, peak)
-                self.row_max[m, r] = peak if outgrown else old
-                self.correction[m, r] = exp2((old - peak) * self.scale) if outgrown else ONE
+                self.row_max[m, r] = new if outgrown else old
+                self.correction[m, r] = exp2((old - new) * self.scale) if outgrown else ONE
                 self.row_sum[m, r] *= self.correction[m, r]
                 has_output |= old != MINUS_INFINITY
         return any_lane(has_output) if self.config.optimized_softmax else True
@@ -95,7 +97,15 @@ class OnlineSoftmax(NamedTuple):
             left = max(scores[0, 0, r, 0], scores[0, 0, r, 1])
             right = max(scores[0, 1, r, 0], scores[0, 1, r, 1])
             guess = max_in_lane(scores, 0, r) if self.config.hides_early_keys else max(left, right)
-            self.row_max[0, r] = max_across_lanes(guess)
+            self.row_max[0, r] = self._peak_and_m(guess)[1]
+
+    def add_sink(self, m: int, r: int, score: Real) -> None:
+        """Start a row as if it had seen a key with this score, whose value is 0."""
+        self.row_max[m, r] = self._below_sink(score)
+        weight = self.config.unit_weight
+        if self.config.sink_lift and self.row_max[m, r] != score:
+            weight *= exp2((score - self.row_max[m, r]) * self.scale)
+        self.row_sum[m, r] = weight if thread_index() % 4 == 0 else ZERO
 
     def try_weights(self, scores: Registers, weights: Registers) -> bool:
         """Compute P for 16 rows with the previous maximum, and round it into `weights`.
@@ -145,6 +155,21 @@ class OnlineSoftmax(NamedTuple):
         """Return a row's m + log(l). Call this after `normalise`."""
         total = self.row_sum[m, r] / self.config.unit_weight
         return log_sum_exp(self.config, self.row_max[m, r], total, self.scale)
+
+    def _peak_and_m(self, lane_peak: Real) -> tuple[Real, Real]:
+        """Return a row's largest score, given each lane's, and the m that suits it."""
+        peak = max_across_lanes(lane_peak)
+        if self.config.sink_lift:
+            gap = (peak + max_across_lanes(-lane_peak)) * self.scale
+            return peak, self._below_sink(peak) if gap > _SINK_GAP else peak
+        return peak, peak
+
+    def _below_sink(self, score: Real) -> Real:
+        """Return an m that leaves room for weights far below this score's."""
+        if self.config.sink_lift:
+            lower = score - self.config.real(self.config.sink_lift) * reciprocal(self.scale)
+            return lower if abs(lower * self.scale) < FUSED_LIMIT else score
+        return score
 
     def _offset(self, row_max: Real) -> Real:
         """Return what to add to scaled scores, so that `row_max` gets the `unit_weight`."""
