@@ -155,7 +155,8 @@ class SimulatedProgram:
 
 
 def _is_changed(spec: Spec) -> list[bool]:
-    return [name in spec.written or name in spec.results for name in spec.numbers]
+    changed = {*spec.written, *spec.results, "dq", "dk", "dv"}
+    return [name in changed for name in spec.numbers]
 
 
 def _scratch_of(call: Buffers) -> list[Layout]:

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from ..frameworks.torch.stacked import split_stacked
 from .numbers import number
 
 Options = dict[str, Any]
@@ -96,7 +97,7 @@ def unpacked(name: str, packed: Tensor, axes: int) -> tuple[Tensor, ...]:
         raise ValueError(
             f"{name} is {tuple(packed.shape)}; use (..., {len(name)}, heads, head_dim)"
         )
-    return packed.unbind(-3)
+    return split_stacked(packed, lambda x: x.unbind(-3))
 
 
 def check_tensor(name: str, value: Any, axes: int) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .. import attention, merge_attention
 from ..api.merge import MAX_PARTS as _MAX_PARTS
+from ..frameworks.torch.stacked import split_stacked as _split_stacked
 from . import flash_arguments as _arguments
 from . import flash_cache as _cache
 from . import flash_varlen as _varlen
@@ -266,7 +267,7 @@ def _split_qkv(qkv: Tensor, heads: int | None) -> tuple[Tensor, ...]:
             "(batch, seq, num_heads_q + 2 * heads_kv, head_dim)"
         )
     heads_kv = (qkv.shape[2] - heads) // 2
-    return qkv.split([heads, heads_kv, heads_kv], 2)
+    return _split_stacked(qkv, lambda x: x.split([heads, heads_kv, heads_kv], 2))
 
 
 def _merge(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:

@@ -49,7 +49,7 @@ class Spec(Elements):
 
     @cached_property
     def written(self) -> tuple[str, ...]:
-        """The names of the inputs that the call writes to."""
+        """The names of the user's arrays that the call writes to."""
         is_given_out = self.operation == "forward" and "out" in self.inputs
         return ("k_cache", "v_cache") * self.appends + ("out",) * is_given_out
 
@@ -79,14 +79,19 @@ def for_training(spec: Spec, differentiated: tuple[str, ...] = ()) -> Spec:
 
 
 @lru_cache(maxsize=1024)
-def backward_of(spec: Spec, has_dlse: bool = False, deterministic: bool = False) -> Spec:
-    """Return the spec that makes `spec.gradients`. It also takes dout, out, lse and any dlse."""
+def backward_of(
+    spec: Spec, has_dlse: bool = False, deterministic: bool = False, given: tuple[str, ...] = ()
+) -> Spec:
+    """Return the spec that makes `spec.gradients`. It also takes dout, out, lse and any dlse.
+
+    The `given` gradients come last among its inputs, as new arrays of any strides to be filled.
+    """
     lses = ("lse", "dlse") if has_dlse else ("lse",)
     return replace(
         spec,
         operation="backward",
-        inputs=(*spec.inputs, "dout", "out", *lses),
-        results=spec.gradients,
+        inputs=(*spec.inputs, "dout", "out", *lses, *given),
+        results=tuple(name for name in spec.gradients if name not in given),
         deterministic=spec.deterministic or deterministic,
         config=backward_config(spec.config),
         gradients=(),

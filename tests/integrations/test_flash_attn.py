@@ -200,6 +200,22 @@ def test_one_length_for_all_or_none(put, cache_seqlens, seen):
     assert_close(out[0], textbook(q[0], *caches[:, [2, 0]].flatten(1, 2)[:, :seen])[0])
 
 
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("packs", ["kv", "qkv"])
+def test_a_stacked_gradient_is_written_in_place(backend, packs, create_graph):
+    """With `create_graph` an operator makes the parts, and only then are they copied."""
+    q, k, v = leaves(3, 3, backend=backend)
+    stacked = torch.stack([q, k, v][-len(packs) :], 2).detach().requires_grad_()
+    function = getattr(flash_attn, f"flash_attn_{packs}packed_func")
+    out = function(*[q] * (packs == "kv"), stacked, causal=True)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        [found] = torch.autograd.grad(out, stacked, out.detach(), create_graph=create_graph)
+    copies = {"aten::cat", "aten::stack", "aten::copy_"} & {x.name for x in profile.events()}
+    assert bool(copies) == create_graph
+    parts = torch.autograd.grad(attention(q, k, v, causal=True), [q, k, v], out.detach())
+    assert torch.equal(found, torch.stack(parts[-len(packs) :], 2))
+
+
 def test_packed_queries_against_pages(put):
     q, caches = put(random(6, 2, 64)), put(random(2, 5, 16, 1, 64, seed=1))
     table, starts_q, starts_k = [[4, 0], [1, 1], [3, 2]], [0, 1, 1, 5], [0, 20, 23, 40]

@@ -10,6 +10,7 @@ from ...engine.program import run
 from ...spec.call import Call, backward_of, for_training
 from . import outside_any_graph
 from .gradients import backward_tensors, gradients_by_input, merge_gradients, save_attention
+from .stacked import stacked_gradients
 
 _PLAIN = torch.Tensor, torch.nn.Parameter
 
@@ -48,14 +49,19 @@ _record_attention = super(torch.autograd.Function, _Attention).apply
 
 
 def _backward(ctx: Any, dout: Any, dlse: Any) -> tuple[Any, ...]:
-    spec = backward_of(ctx.spec, dlse is not None, torch.are_deterministic_algorithms_enabled())
-    call = Call(spec, backward_tensors(ctx, dout, dlse), ctx.scalars)
+    how = ctx.spec, dlse is not None, torch.are_deterministic_algorithms_enabled()
+    tensors = backward_tensors(ctx, dout, dlse)
     # With create_graph, the operator is there to refuse a second derivative.
-    if torch.is_grad_enabled() or is_intercepted(call.tensors):
+    if torch.is_grad_enabled() or is_intercepted(tensors):
         from .operators import call_opaque_operator
 
-        return None, *gradients_by_input(ctx, spec.results, call_opaque_operator(call))
-    return None, *gradients_by_input(ctx, spec.results, run(call))
+        spec = backward_of(*how)
+        made = call_opaque_operator(Call(spec, tensors, ctx.scalars))
+        return None, *gradients_by_input(ctx, spec.results, made)
+    given = stacked_gradients(tensors["k"])
+    spec = backward_of(*how, (*given,))
+    made = run(Call(spec, tensors | given, ctx.scalars))
+    return None, *gradients_by_input(ctx, (*given, *spec.results), (*given.values(), *made))
 
 
 class _Merge(torch.autograd.Function):  # type: ignore[misc]
