@@ -25,7 +25,7 @@ ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 TUTORIAL = sorted((DOCS / "tutorial").glob("*.md"))
 PAGES = TUTORIAL + [
-    DOCS / f"{name}.md" for name in ("simulator", "ladder", "masks", "serving", "training")
+    DOCS / f"{name}.md" for name in ("simulator", "ladder", "masks", "serving", "training", "types")
 ]
 
 NEEDS = {

@@ -134,7 +134,9 @@ def attention_backward(
     return (*bounds, dsinks) if return_dsinks else tuple(bounds)
 
 
-def merge_attention(outs: Any, lses: Any, *, layout: Layout = "bshd") -> tuple[Array, Array]:
+def merge_attention(
+    outs: Any, lses: Any, *, layout: Layout = "bshd", out_dtype: Any = None
+) -> tuple[Array, Array]:
     """Bound a merge as attention whose scores are the parts' lses. `outs` must have four axes."""
     rounding, scores = Rounding(outs[0].dtype), floats(np.stack(lses, axis=-1))
     values = np.stack([swapped(abs(without_nan(floats(x))), layout) for x in outs], axis=-1)

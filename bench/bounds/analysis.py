@@ -22,7 +22,8 @@ _LOWEST_SCORE = -1e300  # so that its error can be subtracted from a bias of fin
 class Rounding:
     """The errors of single operations, in a call on arrays of this dtype."""
 
-    def __init__(self, dtype: Any) -> None:
+    def __init__(self, dtype: Any, precision: str | None = None) -> None:
+        self._of_product = 2.0**-13 if precision == "tf32" else 0.0
         stored = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
         is_double = stored.bits == 64
         self.largest = float(stored.max)
@@ -34,7 +35,7 @@ class Rounding:
 
     def of_sum(self, terms: int) -> float:
         """Return the error of a sum of products, as a share of the sum of their magnitudes."""
-        return (terms + 16) * self.w
+        return (terms + 16) * self.w + self._of_product
 
     def of_operand(self, size: Array, terms: int) -> Array:
         """Return the error of a value that is rounded to the dtype, and then enters a sum."""
@@ -105,8 +106,12 @@ class Analysis:
         real_keys: Array | None = None,
         q_error: Array | None = None,
     ) -> None:
-        self.formula, self.rounding, self.q_error = formula, Rounding(dtype), q_error
-        q, k, v = map(without_nan, inputs)
+        dtype = "bfloat16" if np.dtype(dtype).itemsize == 1 else dtype  # for the weights
+        self.formula, self.rounding = formula, Rounding(dtype, formula.precision)
+        q, k, v = map(without_nan, formula.real_values(*inputs, first_batch))
+        if q_error is not None:
+            q_error = abs(formula.real_values(q_error, *inputs[1:], first_batch)[0])
+        self.q_error = q_error
         self.kv_heads, indices = k.shape[1], _indices(q, k, first_batch)
         self.q, self.k, self.v = q, *(_expand_heads(x, q, real_keys) for x in (k, v))
         self.scale, self.kept = abs(formula._scale(q)), formula._dropout_factors(indices)

@@ -8,6 +8,7 @@ import numpy as np
 _BATCHED = {
     **dict.fromkeys(("q", "k", "v", "mask", "bias"), 4),
     **dict.fromkeys(("block_table", "key_range", "alibi_slopes"), 2),
+    **dict.fromkeys(("q_scale", "k_scale", "v_scale"), 2),
     "cache_seqlens": 1,
     "tree_mask": 3,
 }
@@ -20,7 +21,7 @@ def sequence_alone(call: dict[str, Any], choice: int) -> tuple[int, dict[str, An
     alone, own = {name: x for name, x in call.items() if name != "out"}, slice(b, b + 1)
     caches = {} if "block_table" in call else {"k_cache": 4, "v_cache": 4}
     for name, axes in (_BATCHED | caches).items():
-        if name in call and call[name].ndim == axes and len(call[name]) > 1:
+        if name in call and np.ndim(call[name]) == axes and len(call[name]) > 1:
             alone[name] = call[name][own]
     if "cu_seqlens_q" not in call:
         return b, alone, [own, own]

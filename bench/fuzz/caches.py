@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numba_fa.reference.inputs import Array
+from numba_fa.reference.inputs import Array, floats
 
 from ..bounds.analysis import Rounding
 from ..bounds.rotary import rotation
@@ -18,6 +18,7 @@ from .inputs import (
     visible,
     with_nan,
 )
+from .quantising import stored
 from .sizes import FEW_QUERIES, SIZED_BY_LONGEST
 from .variants import Random
 
@@ -49,7 +50,9 @@ def draw_cache(rng: Random, case: Case) -> None:
     is_used, idle = _find_used(rng, case, lengths)
     is_used |= is_new
 
-    tokens = {"q": q}
+    tokens = {"q": stored(rng, case, "q", q)}
+    if "q" in variant.fp8:  # then the new tokens are fp8 already
+        k, v = _stored_keys(rng, case, k, v, lengths)
     if lengths.appended is not None:
         last = lengths.before[:, None] + np.arange(lengths.appended)
         chosen = np.arange(len(q))[:, None], np.minimum(last, capacity - 1)
@@ -62,6 +65,8 @@ def draw_cache(rng: Random, case: Case) -> None:
     poison_idle_queries(rng, case, idle)
     if "rotary" in variant.features and "k" in tokens:
         _rotate_new_keys(case, k, lengths)
+    if variant.fp8 == "kv":
+        k, v = _stored_keys(rng, case, k, v, lengths)
     for name, x in ("k_cache", k), ("v_cache", v):
         case.arguments[name] = x
         case.actual[name] = with_nan(x, ~is_used | is_new)
@@ -74,19 +79,29 @@ def draw_cache(rng: Random, case: Case) -> None:
         _cut_into_pages(rng, case, is_used, lengths)
 
 
+def _stored_keys(rng: Random, case: Case, k: Array, v: Array, lengths: Lengths) -> list[Array]:
+    k, v = (stored(rng, case, name, x, lengths.is_filler) for name, x in (("k", k), ("v", v)))
+    if (slack := case.slack.get("k_cache")) is not None:  # a key near a tie may move by a step
+        slack[slack > 0] = abs(floats(k[slack > 0])) / 8 + 2**-9
+    return [k, v]
+
+
 def _draw_lengths(rng: Random, case: Case) -> Lengths:
     batch, _, _, longest, capacity = case.sizes
     is_filler = rng.random(batch) < rng.pick(0, 0, 0.5) * (
         case.variant.form == "paged" and capacity > 0
     )
+    appends = not case.variant.is_latent
     if case.variant.packs_queries:
-        appended = min(longest, capacity) if rng.chance(0.7) else None
+        appended = min(longest, capacity) if rng.chance(0.7) and appends else None
         queries = draw_lengths(rng, batch, 0, longest if appended is None else appended)
         queries = np.where(rng.random(batch) < rng.pick(0, 0.5), np.minimum(queries, 1), queries)
         queries[is_filler] = queries[is_filler][:1]
         new = queries * (appended is not None)
     else:
-        appended = min(rng.pick(0, longest, longest, rng.between(0, 20)), capacity) or None
+        appended = (
+            min(rng.pick(0, longest, longest, rng.between(0, 20)), capacity) * appends or None
+        )
         queries, new = np.full(batch, longest), np.full(batch, appended or 0)
     before = np.minimum(draw_lengths(rng, batch, 0, capacity), capacity - new) * ~is_filler
     have_pages = rng.chance(0.5)

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from numba_fa.reference.inputs import Array
+
 from . import data
 from .caches import draw_cache
 from .case import Case
@@ -17,6 +19,7 @@ from .inputs import (
     visible,
     with_nan,
 )
+from .quantising import stored
 from .sizes import SIZED_BY_LONGEST, draw_sizes
 from .variants import Random, draw_variant, variant_number
 
@@ -41,20 +44,22 @@ def draw_case(seed: int, small: bool = False) -> Case:
         case.backward |= {f"return_d{x}": True for x in ("bias", "sinks") if x in case.arguments}
     if rng.chance(0.25):
         shape = *case.arguments["q"].shape[:-1], variant.head_dim_v
-        case.actual["out"] = np.full(shape, np.nan, variant.dtype)
+        case.actual["out"] = np.full(shape, np.nan, variant.out_dtype or variant.dtype)
     if variant.form != "packed" and rng.chance(0.3):
         case.arguments["layout"] = "bhsd"
         for arrays in case.arguments, case.backward, case.actual, case.caches, case.slack:
             names = [x for x in _HAVE_LAYOUT if x in arrays and arrays[x].ndim == 4]
             arrays.update({x: arrays[x].swapaxes(1, 2) for x in names})
     _draw_strides(rng, case)
+    if variant.is_latent:
+        case.actual["v_cache"] = case.actual["k_cache"][..., : variant.head_dim_v]
     return case
 
 
 def _draw_strides(rng: Random, case: Case) -> None:
     may_reverse = case.variant.config.kernel is not None  # or another kernel would be compiled
     for name, x in (case.arguments | case.backward | case.actual).items():
-        if isinstance(x, np.ndarray):
+        if isinstance(x, np.ndarray) and x.ndim:
             x = x.astype(rng.pick("int32", "int64")) if x.dtype.kind == "i" else x
             case.actual[name] = data.strided(rng, x, may_reverse)
     if case.variant.backward and rng.chance(0.1):  # a broadcast dout, like the gradient of a sum
@@ -62,9 +67,14 @@ def _draw_strides(rng: Random, case: Case) -> None:
         case.backward["dout"] = case.actual["dout"] = np.broadcast_to(dout[:1].copy(), dout.shape)
 
 
+def _stored_inputs(rng: Random, case: Case) -> list[Array]:
+    *qkv, dout = draw_inputs(rng, case)
+    return [*(stored(rng, case, name, x) for name, x in zip("qkv", qkv, strict=True)), dout]
+
+
 def _draw_dense(rng: Random, case: Case) -> None:
     batch, _, _, queries, keys = case.sizes
-    q, k, v, case.backward["dout"] = draw_inputs(rng, case)
+    q, k, v, case.backward["dout"] = _stored_inputs(rng, case)
     case.arguments |= {"q": q, "k": k, "v": v}
     padding, idle = np.zeros((batch, keys), bool), np.zeros((batch, queries), bool)
     for b in range(batch):
@@ -80,7 +90,9 @@ def _draw_packed(rng: Random, case: Case) -> None:
     k_lengths = q_lengths if queries == keys else draw_lengths(rng, batch, 0, keys)
     q_spare, k_spare = (rng.pick(0, 0, rng.between(1, 20)) for _ in "qk")
     sides = {"q": (q_lengths, q_spare), "k": (k_lengths, k_spare)}
-    for name, side, x in zip(("q", "k", "v", "dout"), "qkkq", draw_inputs(rng, case), strict=True):
+    for name, side, x in zip(
+        ("q", "k", "v", "dout"), "qkkq", _stored_inputs(rng, case), strict=True
+    ):
         arguments = case.backward if name == "dout" else case.arguments
         arguments[name], case.actual[name] = packed(x, *sides[side])
     for side, (lengths, _) in sides.items():
@@ -108,6 +120,6 @@ def _draw_merge(rng: Random, case: Case) -> None:
     is_empty = rng.random(rows) < rng.pick(0, 0.3)
     lses[is_empty], outs[is_empty] = -np.inf, np.nan
     outs = data.rounded(outs.swapaxes(2, 3) if layout == "bshd" else outs, variant.dtype)
-    case.arguments["layout"] = layout
+    case.arguments |= {"layout": layout, "out_dtype": rng.pick(None, None, "bfloat16", "float32")}
     for name, stacked in ("outs", outs), ("lses", lses):
         case.arguments[name] = [data.strided(rng, x, may_reverse=True) for x in stacked]

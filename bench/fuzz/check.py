@@ -17,6 +17,7 @@ from ..running import WRITTEN, call, on_host
 from .alone import sequence_alone
 from .case import Case
 from .cases import draw_case
+from .data import rounded
 
 _FUNCTIONS = {
     "dense": "attention",
@@ -60,7 +61,8 @@ class _Checker:
     def run(self) -> None:
         out, lse = self._forward()
         if self.case.variant.backward:
-            self._backward(out, lse)
+            self.case.arguments.pop("out_dtype", None)
+            self._backward(rounded(floats(out), self.case.variant.dtype), lse)
 
     def _forward(self) -> tuple[Array, Array]:
         case, name = self.case, _FUNCTIONS[self.case.variant.form]
@@ -149,6 +151,7 @@ class _Checker:
         """Look for stray writes. This overwrites the caches and `out`."""
         for name in actual.keys() & WRITTEN:
             actual[name][...] = np.nan
+        for name in actual.keys() & WRITTEN:
             if not np.isnan(actual[name].base).all():
                 self.outcome.faults.append(f"memory around {name} was written")
 

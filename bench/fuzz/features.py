@@ -72,7 +72,7 @@ def draw_features(rng: Random, variant: Variant, sizes: Sizes) -> dict[str, Any]
         options["rotary_interleaved"] = rng.chance(0.5)
     if "batch_invariant" in features:
         options["batch_invariant"] = True
-    return options
+    return options | {x: y for x in ("precision", "out_dtype") if (y := getattr(variant, x))}
 
 
 def _trees(rng: Random, count: int, size: int) -> Array:

@@ -24,6 +24,8 @@ def draw_inputs(rng: Random, case: Case) -> list[Array]:
     data.shape_values(rng, case.notes["values"], v, dout, variant.dtype)
     if case.notes["values"] == "huge":  # dropout's gain must not take the exact output out of range
         v *= 1 - case.arguments.get("dropout", 0)
+    if variant.is_latent:
+        v = k[..., : variant.head_dim_v]
     return [data.rounded(x, variant.dtype) for x in (q, k, v, dout)]
 
 

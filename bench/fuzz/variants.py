@@ -13,10 +13,12 @@ T = TypeVar("T")
 CASES_PER_VARIANT = 160
 FORMS = "dense", "packed", "cache", "paged", "merge"
 
-# Variants step through both lists, whose lengths are coprime, so that every pair comes up.
+# Variants step through these lists, whose lengths are coprime, so that every pair comes up.
 _FORM_CYCLE = ("dense", "packed", "paged", "dense", "cache", "packed", "dense", "paged", "paged")
 _CACHED_FORMS = "cache", "paged"
 _KERNELS = ("wgmma", "mma", "simple", "wgmma", None, "mma", "wgmma")
+# Most variants keep their dtype and head dims. "kv" and "qkv" name the arrays that become fp8.
+_TYPES = None, "float32", None, "kv", "wide", None, "tf32", "kv", None, "wide", "qkv"
 _COMMON_EVERY, _SERVING_EVERY, _MERGE_EVERY = 8, 16, 32
 
 _COMMON = list(product(("dense", "packed"), (64, 128), ((), ("causal",))))
@@ -86,6 +88,11 @@ class Variant:
     config: KernelConfig = _DEFAULT
     backward: KernelConfig | None = _DEFAULT  # None if the form has no backward pass
     deterministic: bool = False
+    precision: str | None = None
+    out_dtype: str | None = None
+    fp8: str = ""  # which of "qkv" are stored as fp8; their real values are drawn in `dtype`
+    scale_arrays: str = ""  # which of them have an array for a scale, and not a number
+    is_latent: bool = False  # the cache of V is a view of that of K
 
     @property
     def is_cached(self) -> bool:
@@ -123,7 +130,7 @@ def draw_variant(number: int, small: bool) -> Variant:
     )
     if is_cached := form in _CACHED_FORMS:
         features += tuple(name for name, chance in _CACHE_CHANCES.items() if rng.chance(chance))
-    return Variant(
+    variant = Variant(
         form,
         dtype,
         head_dim,
@@ -136,6 +143,31 @@ def draw_variant(number: int, small: bool) -> Variant:
         backward=_draw_config(rng, kernel, small) if form in ("dense", "packed") else None,
         deterministic=rng.chance(0.4),
         rotary_dtype=rng.pick(dtype, "float16", "bfloat16", "float32", "float64"),
+    )
+    if form == "merge" or dtype == "float64":
+        return variant
+    return _with_types(rng, variant, _TYPES[number % len(_TYPES)], small)
+
+
+def _with_types(rng: Random, variant: Variant, kind: str | None, small: bool) -> Variant:
+    if rng.chance(0.15):
+        variant = replace(variant, out_dtype=rng.pick("float32", "float32", "bfloat16"))
+    if kind in ("float32", "tf32"):
+        return replace(variant, dtype="float32", precision="tf32" if kind == "tf32" else None)
+    if kind == "wide":
+        is_latent = variant.is_cached and rng.chance(0.6)
+        dims = [(264, 256), (392, 384)] if small else [(576, 512), (576, 512), (320, 256)]
+        if not is_latent:
+            dims = [(264, 8), (8, 264)] if small else [(512, 512), (512, 512), (300, 64), (96, 392)]
+        head_dim, head_dim_v = rng.pick(*dims)
+        return replace(variant, head_dim=head_dim, head_dim_v=head_dim_v, is_latent=is_latent)
+    if kind is None:
+        return variant
+    features = tuple(x for x in variant.features if x != "rotary" or kind == "kv")
+    arrays = "".join(name for name in kind if rng.chance(0.6))
+    dtype = variant.dtype if kind == "kv" and variant.dtype == "float16" else "bfloat16"
+    return replace(
+        variant, dtype=dtype, features=features, fp8=kind, scale_arrays=arrays, backward=None
     )
 
 

@@ -6,7 +6,7 @@ from ..spec.kernel_config import KernelConfig
 from ..spec.scalars import Window
 from .block_summary import BlockSummary, MaskMod, add_summary
 from .dispatch import Axes, Backend, dispatch
-from .keywords import Causal, ScoreMod
+from .keywords import Causal, Precision, ScoreMod, add_elements
 
 
 def attention(
@@ -31,6 +31,11 @@ def attention(
     score_mod_derivative: ScoreMod | None = None,
     deterministic: bool = False,
     layout: Axes = "bshd",
+    q_scale: Any = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    out_dtype: Any = None,
+    precision: Precision = None,
     return_lse: bool = False,
     out: Any = None,
     stream: Any = None,
@@ -42,7 +47,8 @@ def attention(
     Args:
         q: (batch, seq_q, heads, head_dim), or (seq_q, head_dim) for one head. A CuPy, Numba,
             PyTorch, JAX or NumPy array, or any with DLPack or the CUDA array interface.
-        k: (batch, seq_k, heads_kv, head_dim). `heads` must be a multiple of `heads_kv`.
+        k: (batch, seq_k, heads_kv, head_dim). `heads` must be a multiple of `heads_kv`. k and v
+            have q's dtype, or are float8_e4m3fn under a q of 16 bits.
         v: (batch, seq_k, heads_kv, head_dim_v).
         scale: Any finite number. The default is 1 / sqrt(head_dim).
         causal: With True or "bottom_right", query i sees the keys up to i + seq_k - seq_q.
@@ -66,6 +72,10 @@ def attention(
             as a function of the same arguments.
         deterministic: For autograd and jax.grad: make the gradients the same bits on every run.
         layout: "bhsd" if heads come before tokens, in the inputs and in the result.
+        q_scale, k_scale, v_scale: A stored value times its scale is the real one. Each is a number,
+            or an array that broadcasts to (batch, heads_kv). They are meant for fp8.
+        out_dtype: float16, bfloat16 or float32. The default is q's dtype, or bfloat16 if q is fp8.
+        precision: "tf32" lets float32 products keep fewer bits, for speed.
         return_lse: Also return the log of each softmax's denominator: float32,
             (batch, heads, seq_q).
         out: An array to write the result to. It must not overlap the inputs.
@@ -75,7 +85,7 @@ def attention(
             arrays where there is no GPU.
 
     Returns:
-        An array of q's library, dtype and device, (batch, seq_q, heads, head_dim_v);
+        An array of q's library and device, (batch, seq_q, heads, head_dim_v);
         or that and the log-sum-exp.
 
     Raises:
@@ -107,6 +117,8 @@ def attention(
         "config": config,
         "backend": backend,
     }
+    if not (q_scale is k_scale is v_scale is out_dtype is precision is None):
+        add_elements(tensors, options, q_scale, k_scale, v_scale, out_dtype, precision)
     return _attend(tensors, optional, options, stream, block_summary)
 
 
@@ -133,6 +145,11 @@ def attention_varlen(
     seed: Any = None,
     score_mod_derivative: ScoreMod | None = None,
     deterministic: bool = False,
+    q_scale: Any = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    out_dtype: Any = None,
+    precision: Precision = None,
     return_lse: bool = False,
     out: Any = None,
     stream: Any = None,
@@ -179,6 +196,8 @@ def attention_varlen(
         "config": config,
         "backend": backend,
     }
+    if not (q_scale is k_scale is v_scale is out_dtype is precision is None):
+        add_elements(tensors, options, q_scale, k_scale, v_scale, out_dtype, precision)
     return _attend(tensors, optional, options, stream)
 
 
@@ -211,6 +230,11 @@ def attention_with_kvcache(
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
     layout: Axes = "bshd",
+    q_scale: Any = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    out_dtype: Any = None,
+    precision: Precision = None,
     return_lse: bool = False,
     out: Any = None,
     stream: Any = None,
@@ -226,7 +250,8 @@ def attention_with_kvcache(
         cache_seqlens: (batch,) integers: how many tokens each sequence has in the cache, before
             the new ones. It is not changed.
         k, v: (batch, new_tokens, heads_kv, head_dim), to be written into the cache in place. With
-            `cu_seqlens_q` they are packed as q is.
+            `cu_seqlens_q` they are packed as q is. For an fp8 cache they may have q's dtype, and
+            are then divided by their scales and rounded.
         block_table: (batch, pages_per_sequence) integers: each sequence's pages, in order.
         cu_seqlens_q: (batch + 1,) integers, from 0 up: sequence b has the queries from entry b to
             before entry b + 1. The log-sum-exp is then (heads, total_tokens).
@@ -277,6 +302,8 @@ def attention_with_kvcache(
         "config": config,
         "backend": backend,
     }
+    if not (q_scale is k_scale is v_scale is out_dtype is precision is None):
+        add_elements(tensors, options, q_scale, k_scale, v_scale, out_dtype, precision)
     return _attend(tensors, optional, options, stream)
 
 

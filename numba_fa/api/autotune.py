@@ -54,7 +54,7 @@ def autotune(
         config: Fields that are set stay fixed, and the others are searched.
         refresh: Search even if a result is remembered.
         progress: Show a progress bar on standard error.
-        features: The keywords of `attention` from `scale` to `layout`.
+        features: The keywords of `attention` from `scale` to `precision`.
     """
     for name, flag in ("refresh", refresh), ("progress", progress):
         if not isinstance(flag, bool):
@@ -110,6 +110,7 @@ def problem_class(call: SizedCall, gpu: Gpu) -> autotune_cache.ProblemClass:
         "gpu": str(gpu),
         "multiprocessors": gpu.multiprocessors,
         "dtype": spec.q_element.dtype,
+        **{name: x for name, x in spec.elements().items() if x},
         "head_dim": call.head_dim,
         "head_dim_v": call.head_dim_v,
         "causal": right == 0,

@@ -13,6 +13,7 @@ def merge_attention(
     lses: Sequence[Any],
     *,
     layout: Axes = "bshd",
+    out_dtype: Any = None,
     stream: Any = None,
     backend: Backend = "auto",
 ) -> tuple[Any, Any]:
@@ -21,12 +22,14 @@ def merge_attention(
     Args:
         outs: For each part, the output of the same queries, as any form of attention returns it.
         lses: Their log-sum-exps. Where one is infinite, that part adds nothing.
+        out_dtype: float16, bfloat16 or float32. The default is the dtype of `outs`.
         layout, stream, backend: As for `attention`.
     """
     tensors = _named("outs", outs) | _named("lses", lses)
     if len(outs) != len(lses):
         raise ValueError(f"outs has {len(outs)} parts and lses {len(lses)}; pass one lse for each")
-    out, lse = dispatch("merge", tensors, {"layout": layout, "backend": backend}, stream)
+    options = {"layout": layout, "out_dtype": out_dtype, "backend": backend}
+    out, lse = dispatch("merge", tensors, options, stream)
     return out, lse
 
 

@@ -55,7 +55,7 @@ def numba_kernel(
     """The kernel that `attention` would launch for these arguments. Nothing is launched.
 
     The arrays must be on a GPU, not JAX's, and such that the kernel can use them in place.
-    `features` are the keywords of `attention` from `scale` to `layout`. The keys are never split.
+    `features` are the keywords of `attention` from `scale` to `precision`. No keys are split.
     """
     tensors = {"q": q, "k": k, "v": v} | ({} if out is None else {"out": out})
     options = {"return_lse": return_lse, "config": config, "num_splits": 1}

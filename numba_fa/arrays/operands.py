@@ -97,6 +97,8 @@ class Operands:
             self.addresses.append(address)
             self.descriptions += (description,)
         self.device = self.descriptions[0][4]
+        # This says that K and V start at one address. JAX hides all addresses behind a 0.
+        self.is_aliased = len(arrays) > 2 and self.addresses[1] == self.addresses[2] != 0
 
     def run(self, job: Job) -> list[Any]:
         """Start `job`, and return its results."""

@@ -10,8 +10,10 @@ from ..compiler.cubin_cache import cache_folder, why_unwritable
 from ..compiler.cubins import compiler_required
 from ..engine import autotune_cache
 from ..kernels.passes.copy import CopyConfig, copy_rows
+from ..plan.families.family import Problem
 from ..plan.tiles import specialise
 from ..runtime.availability import why_no_gpu
+from ..spec.element import Elements
 from ..spec.features import Features
 from ..spec.kernel_config import KernelConfig
 
@@ -59,7 +61,9 @@ def _show_gpus() -> tuple[int, int]:
     _show("Driver", f"up to CUDA {driver.driver_version()}")
     gpus = [driver.describe_device(device) for device in range(driver.device_count())]
     for device, gpu in enumerate(gpus):
-        kernel = specialise(KernelConfig(), gpu, "float16", 64, 64, Features()).kernel
+        kernel = specialise(
+            KernelConfig(), gpu, Problem(Elements("float16"), 64, 64, Features())
+        ).kernel
         shared = f"{gpu.shared_bytes // 1024} KB of shared memory per block"
         _show(f"GPU {device}", f'{gpu}, {shared}; float16 runs on "{kernel}"')
     return min(gpu.capability for gpu in gpus)

@@ -78,6 +78,7 @@ def check_fallback_size(call: Any) -> None:
         rows = entries * heads // packed * round_up(tokens * packed, config.block_q)
         size = rows * round_up(max(call.readable_keys, 1), config.block_k)  # in whole tiles
         size *= max(config.head_dim + config.head_dim_v, family.least_work_per_score)
+        size *= config.term_products if family.is_fast else 1
         size *= _BACKWARD_COST if operation == "backward" else 1
         q, k = (f"{name} is {call.layout(name).shape}" for name in call.spec.qkv[:2])
         work, limit = f"{q} and {k}: {size:,} multiply-adds", family.simulated_work

@@ -1,6 +1,7 @@
 """Builds the `Call` that describes a public function's arguments, and checks its options."""
 
 import numbers
+from collections.abc import Hashable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -9,13 +10,14 @@ import numpy as np
 from ..arrays.library import Seed
 from ..arrays.operands import read_types
 from ..mods.functions import Snapshot, capture
-from ..plan.checks import check_dtypes
+from ..plan.dtypes import check_dtypes
 from ..spec.call import Call, Operation, Spec
-from ..spec.element import Element
+from ..spec.element import FLOAT8, Element
 from ..spec.features import Features
 from ..spec.kernel_config import KernelConfig
 from ..spec.layout import dtype_name
 from ..spec.scalars import Scalars, check_flag, check_probability, check_window
+from ..spec.tensors import SCALES
 
 USER_FUNCTIONS = "score_mod", "score_mod_derivative", "mask_mod"
 
@@ -95,7 +97,13 @@ def check_options(given: Named) -> tuple[Scalars, Named]:
 
 def _check_option(name: str, value: Any) -> None:
     is_flag = isinstance(value, bool | np.bool_)
-    if name in _CHOICES:
+    if name == "out_dtype":
+        if not isinstance(value, Hashable):
+            raise TypeError(f"out_dtype is {value!r}; use a dtype or None")
+    elif name == "precision":
+        if not (value is None or (isinstance(value, str) and value == "tf32")):
+            raise ValueError(f'precision is {value!r}; use None or "tf32"')
+    elif name in _CHOICES:
         choices, advice = _CHOICES[name]
         if not (value in choices if isinstance(value, str) else is_flag and name == "causal"):
             raise ValueError(f"{name} is {value!r}; use {advice}")
@@ -137,10 +145,12 @@ def _make_spec(
     **options: Any,
 ) -> Spec:
     dtypes = {name: dtype_name(dtype) for name, (dtype, _) in zip(inputs, types, strict=True)}
-    check_dtypes(dtypes)
-    real = Element(dtypes[inputs[0]]).real
+    elements = check_dtypes(dtypes, options.get("out_dtype"), options.get("precision"))
+    real = elements.real
     fields: dict[str, Any] = dict(flags)
-    fields |= {x: Element(dtypes[x]) for x in ("alibi_slopes", "bias", "sinks") if x in dtypes}
+    typed = "alibi_slopes", "bias", "sinks", *SCALES
+    fields |= {x: Element(dtypes[x]) for x in typed if x in dtypes}
+    fields["scaled"] |= any(x in dtypes for x in SCALES)
     for name in filter(options.get, USER_FUNCTIONS):
         captured = [x for x in inputs if x.startswith(f"{name}'s")]
         kinds = tuple((dtypes[x], types[inputs.index(x)][1]) for x in captured)
@@ -156,9 +166,7 @@ def _make_spec(
         paged="block_table" in inputs,
         **fields,
     )
-    if operation == "backward":
-        check_differentiable(features)
-    return Spec(
+    spec = Spec(
         dtypes[inputs[0]],
         operation,
         inputs,
@@ -171,7 +179,11 @@ def _make_spec(
         deterministic=bool(options.get("deterministic")),
         config=options.get("config") or KernelConfig(),
         backend=options.get("backend", "auto"),
+        **elements.elements(),
     )
+    if operation == "backward":
+        check_differentiable(spec)
+    return spec
 
 
 def _results(operation: Operation, inputs: tuple[str, ...], options: Any) -> tuple[str, ...]:
@@ -189,7 +201,13 @@ def _results(operation: Operation, inputs: tuple[str, ...], options: Any) -> tup
     return "dq", "dk", "dv", *(f"d{name}" for name in wanted)
 
 
-def check_differentiable(features: Features) -> None:
+def check_differentiable(spec: Spec) -> None:
+    features = spec.features
+    if spec.kv_element.is_float8 or features.scaled:
+        what = FLOAT8 if spec.kv_element.is_float8 else "q_scale, k_scale or v_scale"
+        raise ValueError(
+            f"attention with {what} has no backward pass; train on real values of 16 bits or more"
+        )
     if features.score_mod and not features.score_mod_derivative:
         raise ValueError(
             "score_mod has no gradient by itself; pass score_mod_derivative, a function of the "

@@ -10,7 +10,7 @@ from ..arrays.library import Job
 from ..arrays.operands import Operands
 from ..compiler import cubins
 from ..plan.buffers import Buffers
-from ..plan.forward import kernels_for_decoding, kernels_for_more_keys
+from ..plan.forward import kernels_for_decoding, kernels_for_more_keys, with_v_in_k
 from ..plan.operations import check_call, plan_call, plan_gradients
 from ..runtime.availability import require_gpu
 from ..simulator import launcher as simulator
@@ -32,7 +32,7 @@ def run(call: Call, stream: Any = None) -> list[Any]:
     spec, tensors, scalars = call
     operands = Operands(tensors, stream)
     where = choose_backend(spec.backend, operands.device, stream)
-    return operands.run(bind(spec, scalars, where, operands.descriptions))
+    return operands.run(bind(spec, scalars, where, operands.descriptions, operands.is_aliased))
 
 
 def run_arguments(operation: Operation, tensors: Named, options: Named, stream: Any) -> list[Any]:
@@ -40,10 +40,9 @@ def run_arguments(operation: Operation, tensors: Named, options: Named, stream: 
     tensors, options = sort_arguments(operation, tensors, options, stream)
     operands = Operands(tensors, stream)
     where = choose_backend(str(options["backend"]), operands.device, stream)
+    arrays = (*tensors,), where, operands.descriptions, operands.is_aliased
     try:
-        job = _bind_arguments(
-            operation, (*tensors,), where, operands.descriptions, (*options,), *options.values()
-        )
+        job = _bind_arguments(operation, *arrays, (*options,), *options.values())
     except TypeError:  # perhaps from an unhashable option, which deserves a better message
         check_options(options)
         raise
@@ -52,18 +51,28 @@ def run_arguments(operation: Operation, tensors: Named, options: Named, stream: 
 
 @lru_cache(maxsize=1024, typed=True)
 def _bind_arguments(
-    operation: Operation, inputs: Any, where: Where, descriptions: Descriptions, *options: Any
+    operation: Operation,
+    inputs: Any,
+    where: Where,
+    descriptions: Descriptions,
+    is_aliased: bool,
+    *options: Any,
 ) -> Job:
     """`options` are their names and then their values, as `describe_call` takes them."""
     types = tuple([(x[3], len(x[0])) for x in descriptions])
-    return bind.__wrapped__(*describe_call(operation, inputs, types, *options), where, descriptions)
+    spec, scalars = describe_call(operation, inputs, types, *options)
+    return bind.__wrapped__(spec, scalars, where, descriptions, is_aliased)
 
 
 @lru_cache(maxsize=1024)  # the layers of a model all bind the same sizes
-def bind(spec: Spec, scalars: Scalars, where: Where, descriptions: Descriptions) -> Job:
+def bind(
+    spec: Spec, scalars: Scalars, where: Where, descriptions: Descriptions, is_aliased: bool = False
+) -> Job:
     """Check a call's sizes, and turn them into grids, parameters and scratch memory."""
-    program = program_for(spec, where)
-    call = check_call(spec, scalars, list(map(layout_of, descriptions)))
+    layouts = list(map(layout_of, descriptions))
+    if is_aliased:
+        spec = with_v_in_k(spec, layouts)
+    program, call = program_for(spec, where), check_call(spec, scalars, layouts)
     check_writes = WriteChecks(call) if spec.written else None
     start, scratch = program.prepare(call)
     if spec.features.checks_in_tasks or spec.queries == "packed":

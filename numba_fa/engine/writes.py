@@ -35,9 +35,27 @@ class WriteChecks:
                 raise ValueError(f"{name} is read-only; pass a writable array")
         for i, j, low, high in self._pairs:  # blocks would read what others have overwritten
             is_near = low < addresses[j] - addresses[i] < high
-            if is_near and overlap(layouts[j], addresses[j], layouts[i], addresses[i]):
+            if (
+                is_near
+                and not self._is_one_write(i, j, addresses)
+                and overlap(layouts[j], addresses[j], layouts[i], addresses[i])
+            ):
                 raise ValueError(
                     f"{spec.inputs[i]} overlaps {spec.inputs[j]} in memory; pass a separate array"
                 )
         for name, library in libraries.items():
             library.note_written(tensors[name])
+
+    def _is_one_write(self, i: int, j: int, addresses: Sequence[int]) -> bool:
+        """Return whether these are the caches, and V is part of K both there and in the new tokens.
+
+        Then appending V only repeats what appending K does.
+        """
+        call, number = self._call, self._call.spec.numbers
+        if {i, j} != {1, 2} or call.spec.features.rotary or not call.spec.appends:
+            return False
+        return call.layout("k").dtype == call.layout("k_cache").dtype and all(
+            addresses[number[v]] == addresses[number[k]]
+            and call.layout(v).starts_like(call.layout(k))
+            for k, v in (("k", "v"), ("k_cache", "v_cache"))
+        )

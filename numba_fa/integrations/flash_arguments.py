@@ -17,11 +17,6 @@ _SERVER_HINTS = "scheduler_metadata", "fa_version", "ver"
 
 # These change the result and are not implemented. Each may only have the value that turns it off.
 _OFF: dict[str, int | None] = {
-    "q_descale": None,
-    "k_descale": None,
-    "v_descale": None,
-    "qv": None,
-    "q_v": None,
     "attention_chunk": 0,
     "output_scale": None,
     "cp_world_size": 1,
@@ -60,6 +55,22 @@ def training_options(dropout_p: Any, deterministic: Any, return_attn_probs: Any)
         "deterministic": flag("deterministic", deterministic),
         "return_lse": return_lse,
     }
+
+
+def factor_options(
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    q_v: Tensor | None = None,
+    **others: Any,
+) -> Options:
+    """Return the keywords for descales and for `qv`, which vLLM calls `q_v`. Refuse the others."""
+    refuse_unsupported(**others)
+    if not (qv is None or q_v is None):
+        raise ValueError("qv and q_v were both given; they are one argument")
+    scales = {"q_scale": q_descale, "k_scale": k_descale, "v_scale": v_descale}
+    return {**scales, "qv": q_v if qv is None else qv}
 
 
 def refuse_unsupported(**keywords: Any) -> None:

@@ -107,8 +107,8 @@ def flash_attn_varlen_func(
     The keyword-only arguments are those that vLLM adds. Only the first `seqused_k` keys of each
     sequence take part, and `s_aux` is the attention sinks.
     """
-    _arguments.refuse_unsupported(**server_keywords)
-    options = _arguments.score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options = _arguments.factor_options(**server_keywords)
+    options |= _arguments.score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= _arguments.training_options(dropout_p, deterministic, return_attn_probs)
     options["return_lse"] |= _arguments.flag("return_softmax_lse", return_softmax_lse)
     result = _varlen.attend_packed(

@@ -16,6 +16,7 @@ from . import flash_arguments as _arguments
 from . import flash_cache as _cache
 from . import flash_varlen as _varlen
 from .flash_autograd import copy_into as _copy_into
+from .flash_latent import without_qv as _without_qv
 from .rotary import Rotary as _Rotary
 
 __all__ = [
@@ -34,10 +35,10 @@ def flash_attn_func(
     v: Tensor,
     softmax_scale: float | None = None,
     causal: bool = False,
-    qv: None = None,
-    q_descale: None = None,
-    k_descale: None = None,
-    v_descale: None = None,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
     window_size: tuple[int, int] = (-1, -1),
     attention_chunk: int = 0,
     softcap: float = 0.0,
@@ -51,21 +52,21 @@ def flash_attn_func(
 
     With `return_attn_probs`, return the output and the log-sum-exp.
     """
-    _arguments.refuse_unsupported(qv=qv, attention_chunk=attention_chunk)
-    _arguments.refuse_unsupported(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    _arguments.refuse_unsupported(attention_chunk=attention_chunk)
     _arguments.check_tensor("q", q, 4)
-    options = _arguments.score_options(softmax_scale, causal, window_size, softcap)
+    options = _arguments.factor_options(qv, q_descale, k_descale, v_descale)
+    options |= _arguments.score_options(softmax_scale, causal, window_size, softcap)
     options |= _arguments.training_options(0.0, deterministic, return_attn_probs)
-    return attention(q, k, v, **options)
+    return attention(**_without_qv({"q": q, "k": k, "v": v, **options}))
 
 
 def flash_attn_qkvpacked_func(
     qkv: Tensor,
     softmax_scale: float | None = None,
     causal: bool = False,
-    q_descale: None = None,
-    k_descale: None = None,
-    v_descale: None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
     window_size: tuple[int, int] = (-1, -1),
     attention_chunk: int = 0,
     softcap: float = 0.0,
@@ -108,10 +109,10 @@ def flash_attn_varlen_func(
     seqused_k: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    qv: None = None,
-    q_descale: None = None,
-    k_descale: None = None,
-    v_descale: None = None,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
     window_size: tuple[int, int] | None = (-1, -1),
     attention_chunk: int = 0,
     softcap: float = 0.0,
@@ -134,9 +135,9 @@ def flash_attn_varlen_func(
     Only the first `seqused_q` queries and `seqused_k` keys of each sequence take part. The
     keyword-only arguments are those that vLLM adds, among which `s_aux` is the attention sinks.
     """
-    _arguments.refuse_unsupported(qv=qv, attention_chunk=attention_chunk, **server_keywords)
-    _arguments.refuse_unsupported(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
-    options = _arguments.score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    _arguments.refuse_unsupported(attention_chunk=attention_chunk)
+    options = _arguments.factor_options(qv, q_descale, k_descale, v_descale, **server_keywords)
+    options |= _arguments.score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= _arguments.training_options(dropout_p, deterministic, return_attn_probs)
     options["return_lse"] |= _arguments.flag("return_softmax_lse", return_softmax_lse)
     return _varlen.attend_packed(
@@ -156,7 +157,7 @@ def flash_attn_with_kvcache(
     v_cache: Tensor,
     k: Tensor | None = None,
     v: Tensor | None = None,
-    qv: None = None,
+    qv: Tensor | None = None,
     rotary_cos: Tensor | None = None,
     rotary_sin: Tensor | None = None,
     cache_seqlens: Tensor | int | None = None,
@@ -167,9 +168,9 @@ def flash_attn_with_kvcache(
     cu_seqlens_k_new: Tensor | None = None,
     max_seqlen_q: int | None = None,
     rotary_seqlens: Tensor | None = None,
-    q_descale: None = None,
-    k_descale: None = None,
-    v_descale: None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: tuple[int, int] = (-1, -1),
@@ -191,9 +192,9 @@ def flash_attn_with_kvcache(
     With `return_softmax_lse`, return the output, the log-sum-exp and two empty tensors, which
     stand for FlashAttention-3's partial results.
     """
-    _arguments.refuse_unsupported(qv=qv, attention_chunk=attention_chunk, **server_keywords)
-    _arguments.refuse_unsupported(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
-    options = _arguments.score_options(softmax_scale, causal, window_size, softcap)
+    _arguments.refuse_unsupported(attention_chunk=attention_chunk)
+    options = _arguments.factor_options(qv, q_descale, k_descale, v_descale, **server_keywords)
+    options |= _arguments.score_options(softmax_scale, causal, window_size, softcap)
     return_lse = _arguments.flag("return_softmax_lse", return_softmax_lse)
     result = _cache.run_step(
         _cache.Tokens(q, k, v, cu_seqlens_q, cu_seqlens_k_new, max_seqlen_q),
@@ -224,8 +225,7 @@ def flash_attn_combine(
             f"{tuple(lse_partial.shape)}; both need the same (splits, batch, seq, heads), with at "
             "least one split"
         )
-    merged, lse = _merge(list(out_partial.unbind()), list(lse_partial.mT.unbind()))
-    merged = merged if out_dtype is None else merged.to(out_dtype)
+    merged, lse = _merge([*out_partial.unbind()], [*lse_partial.mT.unbind()], out_dtype)
     return merged if out is None else _copy_into(out, merged), lse.mT
 
 
@@ -270,9 +270,9 @@ def _split_qkv(qkv: Tensor, heads: int | None) -> tuple[Tensor, ...]:
     return _split_stacked(qkv, lambda x: x.split([heads, heads_kv, heads_kv], 2))
 
 
-def _merge(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
+def _merge(outs: list[Tensor], lses: list[Tensor], dtype: Any) -> tuple[Tensor, Tensor]:
     """Merge any number of parts, as many at a time as `merge_attention` takes."""
     while len(outs) > _MAX_PARTS:
         out, lse = merge_attention(outs[:_MAX_PARTS], lses[:_MAX_PARTS])
         outs, lses = [*outs[_MAX_PARTS:], out], [*lses[_MAX_PARTS:], lse]
-    return merge_attention(outs, lses)
+    return merge_attention(outs, lses, out_dtype=dtype)

@@ -11,6 +11,7 @@ from .. import attention_with_kvcache
 from ..engine.host_checks import checks_on_host
 from .flash_arguments import Options, check_integers, check_tensor, explain, flag
 from .flash_autograd import call_into, call_without_backward
+from .flash_latent import without_qv
 from .flash_lengths import BAD_LENGTH, count_sequences, lengths_between
 from .numbers import number
 from .rotary import Rotary
@@ -125,28 +126,31 @@ def run_step(
     if is_packed:
         options |= {"cu_seqlens_q": tokens.starts_q, "max_seqlen_q": number(tokens.longest_q)}
 
-    q, k, v = tokens.q, tokens.k, tokens.v
+    # With qv, the caches that are attended are not those that take the new tokens.
+    q, k, v, is_one_call = tokens.q, tokens.k, tokens.v, options.get("qv") is None
     if rotary.cos is not None or rotary.sin is not None:
         if k is None:
             raise ValueError("rotary_cos and rotary_sin apply only to an append; pass k and v too")
         interleaved = flag("rotary_interleaved", rotary.interleaved)
         # Without a diagonal, flash-attn gives all of a sequence's queries one position.
         advances = options["causal"] or options["window"] is not None
-        if rotary.positions is None and _queries_are_the_new_keys(tokens, advances):
+        if is_one_call and rotary.positions is None and _queries_are_the_new_keys(tokens, advances):
             options |= {"rotary_cos": rotary.cos, "rotary_sin": rotary.sin}
             options["rotary_interleaved"] = interleaved
         else:
             rotary.check(q, k, cache.capacity())
             q, k, place["cache_seqlens"] = _rotate(tokens, rotary, place["cache_seqlens"], advances)
 
-    if k is not None and not tokens.are_packed_alike():
-        place["cache_seqlens"] = _append(k, v, tokens.starts_k, place, origins)
+    if k is not None and not (is_one_call and tokens.are_packed_alike()):
+        scales = {name: options.get(name) for name in ("k_scale", "v_scale")}
+        place["cache_seqlens"] = _append(k, v, tokens.starts_k, {**place, **scales}, origins)
         k = v = None
     return attend_to_cache({"q": q, "k": k, "v": v, **place, **options}, out, origins)
 
 
 def attend_to_cache(arguments: Options, out: Tensor | None, origins: dict[str, str]) -> Any:
     """Call `attention_with_kvcache`. `origins` says what its arguments were made from."""
+    arguments = without_qv(arguments)
     try:
         return call_into(out, partial(call_without_backward, attention_with_kvcache), arguments)
     except ValueError as error:

@@ -9,6 +9,7 @@ from .. import attention_varlen
 from .flash_arguments import Options, check_integers, check_tensor, explain
 from .flash_autograd import call_into
 from .flash_cache import attend_to_cache, split_count
+from .flash_latent import without_qv
 from .flash_lengths import PARTS, count_sequences, cut_unused, lengths_between
 from .numbers import number
 
@@ -57,6 +58,9 @@ def _attend_to_packed_keys(
         starts = cut_unused(*starts, queries.used, keys.used, q)
         if getattr(slopes := options["alibi_slopes"], "ndim", 0) == 2:
             arguments["alibi_slopes"] = slopes.repeat_interleave(PARTS, 0)
+        for name in "q_scale", "k_scale", "v_scale":
+            if getattr(scale := options[name], "ndim", 0) == 2 and len(scale) > 1:
+                arguments[name] = scale.repeat_interleave(PARTS, 0)
         origins = {
             f"cu_seqlens_{side}": f"seqused_{side} must fit each sequence of cu_seqlens_{side}, "
             "which it cuts into three"
@@ -65,7 +69,7 @@ def _attend_to_packed_keys(
     arguments |= {"cu_seqlens_q": starts[0], "max_seqlen_q": number(queries.longest)}
     arguments |= {"cu_seqlens_k": starts[1], "max_seqlen_k": number(keys.longest)}
     try:
-        return call_into(out, attention_varlen, arguments)
+        return call_into(out, attention_varlen, without_qv(arguments))
     except ValueError as error:
         explain(error, origins)
 

@@ -20,6 +20,11 @@ class Rotary(NamedTuple):
                 f"q is {tuple(q.shape)} on {q.device} and k is {tuple(k.shape)} on {k.device}; "
                 "they need the same head_dim and device"
             )
+        if torch.float8_e4m3fn in (q.dtype, k.dtype):
+            raise TypeError(
+                f"q is {q.dtype} and k is {k.dtype}, but rotary embedding would round fp8 values a "
+                "second time; rotate them before they are quantised"
+            )
         for name, table in ("rotary_cos", self.cos), ("rotary_sin", self.sin):
             if not isinstance(table, Tensor) or not table.is_floating_point():
                 kind = getattr(table, "dtype", type(table).__name__)

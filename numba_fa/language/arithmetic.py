@@ -70,6 +70,16 @@ def reciprocal(x: Float) -> Float:
     return type(x)(1) / x
 
 
+def as_bits(x: np.float32) -> int:
+    """Return the 32 bits of a float32."""
+    return int(np.float32(x).view(np.uint32))
+
+
+def as_float(bits: int) -> np.float32:
+    """Return the float32 that has these low 32 bits."""
+    return np.uint32(int(bits) & 0xFFFFFFFF).view(np.float32)
+
+
 def from_float16(bits: np.uint16) -> np.float32:
     return np.float32(bits.view(np.float16))
 

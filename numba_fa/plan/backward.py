@@ -17,6 +17,7 @@ from ..kernels.common.schedule import Schedule, section_size
 from ..language.types import ABSENT
 from ..spec.backward import BackwardSpecialisation, Helper
 from ..spec.call import Spec
+from ..spec.element import Elements
 from ..spec.gpu import Gpu
 from ..spec.kernel_config import KernelConfig
 from ..spec.launch import Launch
@@ -28,6 +29,7 @@ from .buffers import SizedCall, ceil_div, check_blocks
 from .checks import check_attention
 from .copies import copy_launch, staged, zero_launch
 from .families import FAMILIES
+from .families.family import Problem
 from .key_gradients import group_splits, key_sums
 from .params import packing_launches, scoring, sequences
 from .passes import plan_passes
@@ -65,7 +67,7 @@ def _choose_passes(call: SizedCall, gpu: Gpu) -> tuple[BackwardSpecialisation, .
 def _passes(
     spec: Spec, gpu: Gpu, head_dims: tuple[int, int], may_add_dq: bool
 ) -> tuple[BackwardSpecialisation, ...]:
-    problem = gpu, spec.q_element.dtype, head_dims, spec.features
+    problem = gpu, Problem(Elements(spec.dtype, **spec.elements()), *head_dims, spec.features)
     passes = plan_passes(spec.config, *problem, may_add_dq)
     wants_dbias, adds_dq = "dbias" in spec.results, passes[0].adds_dq
     passes = [
@@ -113,7 +115,7 @@ class _Planner:
         self.used = dict(self.given)
         for name, buffer in self.given.items():
             width = main.head_dim if name in ("q", "k", "dq", "dk") else main.head_dim_v
-            can_load = name not in _LOADED or self.family.can_load(buffer.layout)
+            can_load = name not in _LOADED or self.family.can_load(main, buffer.layout)
             if not (can_load and self.family.can_address(buffer.layout, width)):
                 self.used[name] = staged(call, buffer, width)
 

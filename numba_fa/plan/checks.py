@@ -8,30 +8,20 @@ from typing import Any
 from ..spec.call import Spec
 from ..spec.layout import HOST, Layout
 from ..spec.scalars import MAX_TOKENS, Scalars
-from ..spec.tensors import FLOATS, TENSORS, tensor_argument
+from ..spec.tensors import TENSORS, tensor_argument
 from .buffers import Buffers, SizedCall
 from .results import result_type
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM, MAX_HEAD_DIM_V = 576, 512
 
 _ATTENDED = "q", "k", "v", "k_cache", "v_cache"
-_SIZES = "batch", "heads", "seq_q", "seq_k"
+_SIZES = "batch", "heads", "seq_q", "seq_k", "heads_kv"
 
 
 def each(values: Mapping[str, Any]) -> str:
     """Return a list such as "q is 1, k is 2 and v is 3"."""
     *others, last = (f"{name} is {value}" for name, value in values.items())
     return f"{', '.join(others)} and {last}" if others else last
-
-
-def check_dtypes(dtypes: Mapping[str, str]) -> None:
-    rows = {name: x for name, x in dtypes.items() if tensor_argument(name).has_head_dim}
-    if len(set(rows.values())) > 1 or not set(rows.values()) <= set(FLOATS):
-        raise TypeError(f"{each(rows)}; give them all one dtype of {', '.join(FLOATS)}")
-    for name, dtype in dtypes.items():
-        if dtype not in (allowed := tensor_argument(name).dtypes):
-            advice = "; for values that are added to the scores, use bias" * (name == "mask")
-            raise TypeError(f"{name} is {dtype}; use {' or '.join(allowed)}{advice}")
 
 
 def check_devices(spec: Spec, layouts: Sequence[Layout]) -> None:
@@ -72,6 +62,9 @@ def check_attention(spec: Spec, scalars: Scalars, layouts: Sequence[Layout]) -> 
         _check_tree(call)
     if spec.features.rotary:
         _check_rotary(call)
+    if spec.appends and (spec.features.rotary or spec.kv_dtype):  # these compute with the values
+        for name in "k", "v", "k_cache", "v_cache":
+            check_alignment(name, call.layout(name))
     if scalars.summary_shape not in ((), call.scores_shape):
         raise ValueError(
             f"block_summary was made for (batch, heads, seq_q, seq_k) = {scalars.summary_shape}, "
@@ -124,8 +117,8 @@ def _broken_rule(call: SizedCall) -> str | None:
         return f"q and {k_name} need the same head_dim"
     if not (q[3] and v[3]):
         return "head_dim must be at least 1"
-    if q[3] > MAX_HEAD_DIM or v[3] > MAX_HEAD_DIM:
-        return f"head_dim can be at most {MAX_HEAD_DIM}"
+    if q[3] > MAX_HEAD_DIM or v[3] > MAX_HEAD_DIM_V:
+        return f"head_dim can be at most {MAX_HEAD_DIM}, and that of V {MAX_HEAD_DIM_V}"
     if max(q[1], k[1], call.keys, call.appended) > MAX_TOKENS:
         return f"a sequence can have at most {MAX_TOKENS:,} tokens"
     if call.spec.appends:
@@ -188,8 +181,6 @@ def _check_rotary(call: SizedCall) -> None:
     if cos.dtype != sin.dtype:
         raise TypeError(f"rotary_cos is {cos.dtype} and rotary_sin is {sin.dtype}; use one dtype")
     check_rotary_shapes(cos.shape, sin.shape, call.keys, call.head_dim)
-    for name in ("k", "v", "k_cache", "v_cache") * call.spec.appends:
-        check_alignment(name, call.layout(name))
 
 
 def _check_other(call: SizedCall, name: str, x: Layout) -> None:
@@ -201,7 +192,7 @@ def _check_other(call: SizedCall, name: str, x: Layout) -> None:
         )
     if (axes := _axes_of_scores(name)) is None:
         return
-    argument, scores = TENSORS[name], call.scores_shape
+    argument, scores = TENSORS[name], (*call.scores_shape, call.kv_heads)
     wanted = tuple([scores[_SIZES.index(axis)] if type(axis) is str else axis for axis in axes])
     if x.shape == wanted or (argument.batch_is_optional and x.shape == wanted[1:]):
         return

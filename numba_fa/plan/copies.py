@@ -12,7 +12,7 @@ from ..spec.gpu import Gpu
 from ..spec.launch import Launch
 from ..spec.layout import Layout
 from .buffers import Buffer, Buffers, SizedCall, ceil_div, swap_heads
-from .params import cache, faults, packing, rotary
+from .params import cache, descale, faults, packing, rotary
 
 
 def staged(call: Buffers, buffer: Buffer, width: int) -> Buffer:
@@ -38,10 +38,12 @@ def zero_launch(target: Buffer, gpu: Gpu) -> Launch:
 
 def append_launch(call: SizedCall, gpu: Gpu) -> Launch:
     arrays, features = [call.rows("k"), call.rows("v"), call.k, call.v], call.spec.features
-    if not features.rotary and all(map(_has_whole_words, arrays)):
+    new = arrays[0].layout.dtype
+    quantises = new != call.k.layout.dtype
+    if not (features.rotary or quantises) and all(map(_has_whole_words, arrays)):
         arrays = list(map(_as_words, arrays))
     unit = _common_alignment(*arrays)
-    config = _append_config(features, call.spec.kv_element, arrays[0].layout.item_bytes, unit)
+    config = _append_config(features, new, quantises, arrays[2].layout.item_bytes, unit)
     entries, tokens, heads, _ = arrays[0].layout.shape
     lengths, claims, all_claims = cache(call, config), 0, 0
     if config.paged and call.readable_keys and config.varlen:
@@ -50,10 +52,20 @@ def append_launch(call: SizedCall, gpu: Gpu) -> Launch:
         claims = min(ceil_div(tokens - 1, lengths.pages.page_size.value) + 1, lengths.pages.places)
         all_claims = entries * claims
     strided = [_strided(x, unit) for x in arrays]
-    places = lengths, packing(call) if config.varlen else ABSENT, rotary(call)
+    places = lengths, packing(call) if config.varlen else ABSENT
     reports = faults(call), not call.layout("out").size
     params = Append._make(
-        (*strided, *places, *reports, entries * tokens, heads, claims, all_claims)
+        (
+            *strided,
+            *places,
+            rotary(call),
+            descale(call, config),
+            *reports,
+            entries * tokens,
+            heads,
+            claims,
+            all_claims,
+        )
     )
     blocks = _blocks(entries * tokens * heads + ceil_div(all_claims, 32) ** 2, config, gpu)
     return Launch(append_rows, config, params, blocks, gpu.overlaps_kernels)
@@ -61,13 +73,17 @@ def append_launch(call: SizedCall, gpu: Gpu) -> Launch:
 
 @lru_cache(maxsize=1024)
 def _append_config(
-    features: Features, element: Element, item_bytes: int, unit: int
+    features: Features, new: str, quantises: bool, item_bytes: int, unit: int
 ) -> AppendConfig:
-    plain = CopyConfig.for_bytes(item_bytes, unit)
+    plain, divides = CopyConfig.for_bytes(item_bytes, unit), quantises and features.scaled
     return AppendConfig(
         plain.element,
         plain.parts,
-        rotated=element if features.rotary else None,
+        quantises=quantises,
+        new=Element(new) if features.rotary or quantises else None,
+        scaled=divides,
+        k_scale=features.k_scale if divides else None,
+        v_scale=features.v_scale if divides else None,
         rotary=features.rotary,
         varlen=features.varlen,
         paged=features.paged,

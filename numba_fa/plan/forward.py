@@ -1,6 +1,6 @@
 """Turns a forward call into launches: the attention kernel, and all that goes around it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
@@ -11,12 +11,16 @@ from ..kernels.passes.merge_splits import merge_splits
 from ..language.declarations import Config, Kernel
 from ..language.types import ABSENT
 from ..spec.call import Spec
+from ..spec.element import Elements
 from ..spec.gpu import Gpu
+from ..spec.kernel_config import switches_of
 from ..spec.launch import Launch
-from ..spec.specialisation import Specialisation
+from ..spec.layout import Layout
+from ..spec.specialisation import WIDEST_SUM, Specialisation
 from .buffers import SizedCall, check_blocks
 from .copies import append_launch, copy_launch, staged
 from .families import FAMILIES
+from .families.family import Problem
 from .merge import merge_config, merge_splits_launch
 from .params import packing_launches, rotary, scoring, sequences
 from .splits import count_splits, partials, schedule, sharing_pays, task_list
@@ -45,7 +49,10 @@ def plan_forward(call: SizedCall, gpu: Gpu) -> list[Launch]:
 
     family, arrays = FAMILIES[config.kernel], [call.q, call.k, call.v]
     for i, width in enumerate((config.head_dim, config.head_dim, config.head_dim_v)):
-        if not (family.can_address(arrays[i].layout, width) and family.can_load(arrays[i].layout)):
+        if not (
+            family.can_address(arrays[i].layout, width)
+            and family.can_load(config, arrays[i].layout)
+        ):
             given, arrays[i] = arrays[i], staged(call, arrays[i], width)
             launches.append(copy_launch(given, arrays[i], gpu))
     given = out = call.rows("out")
@@ -75,6 +82,19 @@ def plan_forward(call: SizedCall, gpu: Gpu) -> list[Launch]:
     if splits > 1:
         launches.append(merge_splits_launch(config, params, out, gpu))
     return launches if out is given else [*launches, copy_launch(out, given, gpu)]
+
+
+def with_v_in_k(spec: Spec, layouts: Sequence[Layout]) -> Spec:
+    """Return the spec for a K and a V that start at one address, as in latent attention.
+
+    Narrow heads gain too little to be worth another kernel, and V must end with a panel.
+    """
+    k, v = layouts[1:3]
+    if spec.operation != "forward" or spec.gradients or not (v.shape and v.starts_like(k)):
+        return spec
+    if k.shape[-1] <= WIDEST_SUM or v.shape[-1] % 128 or switches_of(spec.config):
+        return spec
+    return replace(spec, features=replace(spec.features, shares_kv=True))
 
 
 def choose_config(call: SizedCall, gpu: Gpu) -> tuple[Specialisation, int]:
@@ -129,7 +149,7 @@ def _config_for_arrays(call: SizedCall, gpu: Gpu, rows: int, shares: bool) -> Sp
     if spec.config.kernel is None and not config.batch_invariant:
         widths = config.head_dim, config.head_dim, config.head_dim_v
         for (_, layout), width in zip((call.q, call.k, call.v), widths, strict=True):
-            if not family.can_load(layout) and family.can_address(layout, width):
+            if not family.can_load(config, layout) and family.can_address(layout, width):
                 return _config(spec, *problem, "mma")  # which needs no copy
     return family.for_pages(config, call) if config.paged else config
 
@@ -154,7 +174,8 @@ def _config(
         score_mod_derivative=None,
     )
     wish = replace(spec.config, kernel=kernel) if kernel else spec.config
-    return specialise(wish, gpu, spec.q_element.dtype, head_dim, head_dim_v, features, rows)
+    elements = Elements(spec.dtype, **spec.elements())
+    return specialise(wish, gpu, Problem(elements, head_dim, head_dim_v, features, rows))
 
 
 def _log_sum_exp(call: SizedCall) -> LogSumExp:

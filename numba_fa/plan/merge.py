@@ -47,14 +47,14 @@ def plan_merge(call: Buffers, gpu: Gpu) -> list[Launch]:
     out, names = call.rows("out"), call.spec.inputs
     count, (_, tokens, heads, _) = len(names) // 2, out.layout.shape
     result = _result(out, LogSumExp(call["lse"].number, heads, tokens))
-    config = MergeConfig(out.layout.dtype, count)
+    config = MergeConfig(call.spec.dtype, count, out_dtype=call.spec.out_dtype)
     params = Parts(tuple(map(part, names[:count], names[count:])), result)
     return [Launch(merge_parts, config, params, _blocks(config, result))] if result.rows() else []
 
 
 @lru_cache(maxsize=1024)
 def merge_config(config: Specialisation) -> MergeConfig:
-    return MergeConfig(config.dtype, lists_tasks=config.lists_tasks)
+    return MergeConfig(config.dtype, lists_tasks=config.lists_tasks, out_dtype=config.out_dtype)
 
 
 def merge_splits_launch(

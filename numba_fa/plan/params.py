@@ -9,6 +9,7 @@ from ..kernels.common.captures import (
     MaskCaptures,
     ScoreCaptures,
 )
+from ..kernels.common.descale import Descale
 from ..kernels.common.divisor import divisor
 from ..kernels.common.dropout import dropout_params
 from ..kernels.common.faults import Faults
@@ -32,6 +33,7 @@ from ..runtime.faults import FUNCTIONS
 from ..spec.features import Features
 from ..spec.launch import FAULT_RECORD, Launch
 from ..spec.specialisation import Specialisation
+from ..spec.tensors import SCALES
 from .buffers import SizedCall
 
 _split_scale = lru_cache(maxsize=256)(split_scale)
@@ -112,7 +114,15 @@ def scoring(call: SizedCall, config: Specialisation) -> Scoring:
         DerivativeCaptures(*_captured(call, "score_mod_derivative")) if has_derivative else ABSENT,
         call["sinks"].table(trailing_axes=2) if config.sinks else ABSENT,
         dropout_params(call["seed"].number, call.scalars) if config.dropout else ABSENT,
+        descale(call, config),
     )
+
+
+def descale(call: SizedCall, config: Features) -> Descale:
+    if not config.scaled:
+        return ABSENT
+    tables = (call[x].table(trailing_axes=2) if getattr(config, x) else ABSENT for x in SCALES)
+    return Descale(call.scalars.k_scale or 1.0, call.scalars.v_scale or 1.0, *tables)
 
 
 def pattern(call: SizedCall, config: Features) -> Pattern:

@@ -3,46 +3,38 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from ..spec.backward import BackwardSpecialisation
-from ..spec.element import Element
-from ..spec.features import Features
 from ..spec.gpu import Gpu
 from ..spec.kernel_config import KernelConfig, switches_of
 from .families import FAMILIES
-from .tiles import checked_family, obstacle_to, overridden, usable_families
+from .families.family import Problem
+from .tiles import checked_family, does_not_fit, obstacle_to, overridden, usable_families
 
 _FEWEST_COLUMNS = 32  # in a step, or one more pass is quicker
 
 
 def plan_passes(
-    config: KernelConfig,
-    gpu: Gpu,
-    dtype: str,
-    head_dims: tuple[int, int],
-    features: Features,
-    may_add_dq: bool,
+    config: KernelConfig, gpu: Gpu, problem: Problem, may_add_dq: bool
 ) -> list[BackwardSpecialisation]:
     """Return the fastest passes that agree with `config` and fit the GPU."""
     if switches := switches_of(config):
         raise ValueError(
             f"config sets {next(iter(switches))}, which only the forward pass has; leave it out"
         )
-    element, problem = Element(dtype), (gpu, dtype, head_dims, features, may_add_dq)
     if config.kernel is None:
-        *preferred, last_resort = usable_families(gpu, element)
+        *preferred, last_resort = usable_families(gpu, problem)
         for family in preferred:
             with suppress(ValueError):
-                return plan_passes(replace(config, kernel=family.name), *problem)
-        return plan_passes(replace(config, kernel=last_resort.name), *problem)
+                return plan_passes(replace(config, kernel=family.name), gpu, problem, may_add_dq)
+        return plan_passes(replace(config, kernel=last_resort.name), gpu, problem, may_add_dq)
 
-    family = checked_family(config.kernel, gpu, element)
-    dims = family.padded(head_dims[0], element), family.padded(head_dims[1], element)
+    family = checked_family(config.kernel, gpu, problem)
+    problem = family.padded(problem)
     for plan in family.backward_plans:
         is_last, passes = plan is family.backward_plans[-1], []
         for makes in plan:
-            candidates = list(_candidates(config, gpu, dtype, dims, features, makes, is_last))
+            candidates = list(_candidates(config, gpu, problem, makes, is_last))
             best = next((x for x in candidates if not obstacle_to(x, gpu)), None)
             if not best or (best.adds_dq and not (may_add_dq and _can_add_dq(best))):
                 break
@@ -51,13 +43,9 @@ def plan_passes(
             return passes
     last = candidates[-1]
     if config == KernelConfig(config.kernel):
-        need = str(obstacle_to(last, gpu)).partition("; use ")[0]
-        raise ValueError(
-            f"the backward pass does not fit at head_dim {last.head_dim} (V: {last.head_dim_v}) in "
-            f"{dtype}: its smallest blocks need {need}; use a smaller head_dim or a narrower dtype"
-        )
+        raise does_not_fit("the backward pass", last, gpu)
     # If no blocks fit, this says so, rather than blame those of the config.
-    plan_passes(KernelConfig(config.kernel), *problem)
+    plan_passes(KernelConfig(config.kernel), gpu, problem, may_add_dq)
     raise ValueError(
         f"config: block_q={last.block_q}, block_k={last.block_k} and warps={last.warps} in the "
         f"backward pass at head_dim {last.head_dim} (V: {last.head_dim_v}) need "
@@ -70,21 +58,15 @@ def _can_add_dq(config: BackwardSpecialisation) -> bool:
 
 
 def _candidates(
-    config: KernelConfig,
-    gpu: Gpu,
-    dtype: str,
-    head_dims: tuple[int, int],
-    features: Features,
-    makes: str,
-    takes_any: bool,
+    config: KernelConfig, gpu: Gpu, problem: Problem, makes: str, takes_any: bool
 ) -> Iterator[BackwardSpecialisation]:
-    family, transposed = FAMILIES[str(config.kernel)], makes != "q"
-    fields: dict[str, Any] = features.features()
+    family, transposed, features = FAMILIES[str(config.kernel)], makes != "q", problem.features
+    fields = family.fields(problem, problem.widest)
     if transposed:
         fields |= {"transposed": True, "causal": features.windowed, "windowed": features.causal}
     fields |= {"makes_d_qk": makes != "v", "makes_d_ov": "v" in makes}
     fields |= {"adds_dq": transposed and "q" in makes, "adds_chunks": gpu.capability >= (9, 0)}
-    for tiles in family.backward_tiles(max(head_dims), features, gpu):
+    for tiles in family.backward_tiles(problem, gpu):
         if takes_any or tiles.block_k >= _FEWEST_COLUMNS:
-            sizes = *overridden(tiles, config), *head_dims
-            yield family.backward_config(dtype, family.name, *sizes, **fields)
+            sizes = *overridden(tiles, config), problem.head_dim, problem.head_dim_v
+            yield family.backward_config(problem.elements.dtype, family.name, *sizes, **fields)

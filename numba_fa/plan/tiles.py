@@ -3,67 +3,64 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from ..spec.element import Element
-from ..spec.features import Features
 from ..spec.gpu import Gpu
 from ..spec.kernel_config import KernelConfig, switches_of
 from ..spec.specialisation import Specialisation
 from .families import FAMILIES
-from .families.family import Family, Tiles
+from .families.family import Family, Problem, Tiles
 
 
-def specialise(
-    config: KernelConfig,
-    gpu: Gpu,
-    dtype: str,
-    head_dim: int,
-    head_dim_v: int,
-    features: Features,
-    packed_rows: int = 0,
-) -> Specialisation:
-    """Return the fastest kernel and tiles that agree with `config` and fit the GPU.
-
-    In decoding, `packed_rows` counts the queries of all heads of a GQA group. Otherwise it is 0.
-    """
-    switches, element = switches_of(config), Element(dtype)
+def specialise(config: KernelConfig, gpu: Gpu, problem: Problem) -> Specialisation:
+    """Return the fastest kernel and tiles that agree with `config` and fit the GPU."""
+    switches = switches_of(config)
     name = config.kernel or ("mma" if switches else None)  # only that kernel has switches
     if name is None:
-        problem = gpu, dtype, head_dim, head_dim_v, features, packed_rows
-        *preferred, last = usable_families(gpu, element)
+        *preferred, last = usable_families(gpu, problem)
         for family in preferred:
             with suppress(ValueError):
-                chosen = specialise(replace(config, kernel=family.name), *problem)
-                has_long_steps = config.block_k or chosen.block_k >= family.fewest_keys
-                if has_long_steps and not 0 < packed_rows < family.fewest_rows:
+                chosen = specialise(replace(config, kernel=family.name), gpu, problem)
+                if not family.is_outrun(None if config.block_k else chosen.block_k, problem):
                     return chosen
-        return specialise(replace(config, kernel=last.name), *problem)
+        return specialise(replace(config, kernel=last.name), gpu, problem)
 
-    family = checked_family(name, gpu, element, " and no switch" if switches else "")
-    dims = family.padded(head_dim, element), family.padded(head_dim_v, element)
-    fields, misfits = features.features() | switches, []
-    for tiles in family.forward_tiles(max(dims), features, packed_rows):
+    family = checked_family(name, gpu, problem, " and no switch" if switches else "")
+    problem = family.padded(problem)
+    dtype, dims = problem.elements.dtype, (problem.head_dim, problem.head_dim_v)
+    fields, misfits = family.fields(problem, problem.head_dim_v) | switches, []
+    for tiles in family.forward_tiles(problem):
         candidate = family.forward_config(dtype, name, *overridden(tiles, config), *dims, **fields)
         if not (obstacle := obstacle_to(candidate, gpu)):
-            if not (misfit := family.why_switches_misfit(candidate)):
+            if not (switches and (misfit := family.why_switches_misfit(candidate))):
                 return candidate
             misfits.append(misfit)
     if misfits:
         raise ValueError(f"config: {misfits[0]}")
+    if config == KernelConfig(name):
+        raise does_not_fit("the forward pass", candidate, gpu)
     raise ValueError(
         f"config: block_q={candidate.block_q}, block_k={candidate.block_k} and "
         f"warps={candidate.warps} at head_dim {dims[0]} (V: {dims[1]}) need {obstacle}"
     )
 
 
-def usable_families(gpu: Gpu, element: Element) -> list[Family]:
+def does_not_fit(what: str, smallest: Specialisation, gpu: Gpu) -> ValueError:
+    need = str(obstacle_to(smallest, gpu)).partition("; use ")[0]
+    sizes = f"head_dim {smallest.head_dim} (V: {smallest.head_dim_v}) in {smallest.dtype}"
+    reason = f"does not fit at {sizes}: its smallest blocks need {need}"
+    if FAMILIES[smallest.kernel].is_fast:
+        return ValueError(f'config: {what} of "{smallest.kernel}" {reason}; use kernel=None')
+    return ValueError(f"{what} {reason}; use a smaller head_dim or a narrower dtype")
+
+
+def usable_families(gpu: Gpu, problem: Problem) -> list[Family]:
     """Return the families to choose from, fastest first. A slow one is only a last resort."""
-    usable = [family for family in FAMILIES.values() if not family.why_not(gpu, element)]
-    return [family for family in usable if family.is_fast] or usable
+    usable = [x for x in FAMILIES.values() if not x.why_not(gpu, problem.elements)]
+    return usable if problem.is_bulky else [x for x in usable if x.is_fast] or usable
 
 
-def checked_family(name: str, gpu: Gpu, element: Element, advice: str = "") -> Family:
-    if reason := FAMILIES[name].why_not(gpu, element):
-        other = usable_families(gpu, element)[-1].name
+def checked_family(name: str, gpu: Gpu, problem: Problem, advice: str = "") -> Family:
+    if reason := FAMILIES[name].why_not(gpu, problem.elements):
+        other = usable_families(gpu, problem)[0].name
         raise ValueError(f'config: kernel "{name}" {reason}; use kernel="{other}"{advice}')
     return FAMILIES[name]
 

@@ -19,14 +19,30 @@ static __device__ u32 shared_address(const void *p) { return (u32)__cvta_generic
 DEFINE_MMA(mma_float16, "f16")
 DEFINE_MMA(mma_bfloat16, "bf16")
 
-#define DEFINE_PACK(NAME, TYPE)                                                      \
+#define DEFINE_PACK(NAME, MODE)                                                      \
   INSTRUCTION u32 NAME(float low, float high) {                                      \
     u32 pair;                                                                        \
-    asm("cvt.rn." TYPE "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));     \
+    asm("cvt." MODE "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));        \
     return pair;                                                                     \
   }
-DEFINE_PACK(pack_float16, "f16")
-DEFINE_PACK(pack_bfloat16, "bf16")
+DEFINE_PACK(pack_float16, "rn.f16")
+DEFINE_PACK(pack_bfloat16, "rn.bf16")
+DEFINE_PACK(pack_bfloat16_toward_zero, "rz.bf16")
+
+#define DEFINE_FMA(NAME, TYPE)                                                       \
+  INSTRUCTION u32 NAME(u32 a, u32 b, u32 c) {                                        \
+    u32 pair;                                                                        \
+    asm("fma.rn." TYPE "x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));  \
+    return pair;                                                                     \
+  }
+DEFINE_FMA(fma_float16, "f16")
+DEFINE_FMA(fma_bfloat16, "bf16")
+
+INSTRUCTION u32 prmt(u32 word, u32 selector) {
+  u32 picked;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(picked) : "r"(word), "r"(selector));
+  return picked;
+}
 
 #define DEFINE_LDMATRIX(NAME, MODIFIER)                                                    \
   INSTRUCTION int NAME(u32 *r, const u16 *row) {                                           \

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from ml_dtypes import bfloat16
 
+from ..language.arithmetic import as_bits
 from ..language.declarations import instruction
 from ..language.memory import Memory, Pointer
 from ..language.threads import SimulationError, running
@@ -18,7 +19,7 @@ from ..language.types import (
     Uint32Registers,
 )
 from .chunks import CHUNK_BYTES, ChunkPointer
-from .layouts import gather, scatter, unpack
+from .layouts import accumulated, gather, scatter, unpack
 
 Lanes = Sequence[Registers]
 
@@ -43,7 +44,7 @@ def _mma(c: Lanes, a: Lanes, b: Lanes, dtypes: Sequence[Any]) -> Any:
     left = gather(unpack(a, dtypes[0]), down=2, across=2)
     right = gather(unpack(b, dtypes[0]), down=1, across=2).T
     total = scatter(left @ right).ravel() + unpack(c, np.float32)
-    return list(total.astype(np.float32).reshape(32, *c[0].shape))
+    return list(accumulated(total).reshape(32, *c[0].shape))
 
 
 @instruction
@@ -56,6 +57,43 @@ def pack_float16(low: Float32, high: Float32) -> Uint32:
 def pack_bfloat16(low: Float32, high: Float32) -> Uint32:
     """Round two numbers to bfloat16, and return them in one register."""
     return int.from_bytes(np.array((low, high), bfloat16).tobytes(), "little")
+
+
+@instruction
+def pack_bfloat16_toward_zero(low: Float32, high: Float32) -> Uint32:
+    """Do what `pack_bfloat16` does, but drop the low bits. So no finite number becomes infinite."""
+    return as_bits(low) >> 16 | as_bits(high) & 0xFFFF0000
+
+
+@instruction
+def fma_float16(a: Uint32, b: Uint32, c: Uint32) -> Uint32:
+    """Return a * b + c for each half of the registers."""
+    return _fma_pairs(a, b, c, np.float16)
+
+
+@instruction
+def fma_bfloat16(a: Uint32, b: Uint32, c: Uint32) -> Uint32:
+    """Do what `fma_float16` does, for bfloat16."""
+    return _fma_pairs(a, b, c, bfloat16)
+
+
+def _fma_pairs(a: int, b: int, c: int, dtype: Any) -> int:
+    x, y, z = np.array((a, b, c), np.uint32).view(dtype).astype(np.float64).reshape(3, 2)
+    return int.from_bytes((x * y + z).astype(dtype).tobytes(), "little")
+
+
+@instruction
+def prmt(word: Uint32, selector: Uint32) -> Uint32:
+    """Return four bytes of `word`. Each hex digit of `selector` picks one, by its number.
+
+    With 8 added to a digit, that byte's top bit fills all eight places.
+    """
+    picked = 0
+    for place in range(4):
+        digit = selector >> 4 * place & 15
+        byte = int(word) >> 8 * (digit & 7) & 0xFF
+        picked |= (0xFF * (byte >> 7) if digit & 8 else byte) << 8 * place
+    return picked
 
 
 @instruction

@@ -259,4 +259,4 @@ def _setmaxnreg(count: int) -> Callable[[], None]:
     return instruction(setmaxnreg)
 
 
-SETMAXNREG = {count: _setmaxnreg(count) for count in (24, 32, 40, 56, 112, 160, 224, 232, 240)}
+SETMAXNREG = {n: _setmaxnreg(n) for n in (24, 32, 40, 56, 88, 112, 160, 208, 224, 232, 240)}

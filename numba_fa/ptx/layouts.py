@@ -28,6 +28,13 @@ def unpack(lanes: Sequence[Any], dtype: Any) -> NDArray[np.float64]:
     return np.frombuffer(b"".join(lanes), dtype).astype(np.float64)
 
 
+def accumulated(exact: NDArray[np.float64]) -> NDArray[np.float32]:
+    """Round a sum as the tensor cores do, toward zero. So the errors of a long sum add up."""
+    nearest = exact.astype(np.float32)
+    is_too_far = (abs(nearest) > abs(exact)) & np.isfinite(nearest)
+    return (nearest.view(np.int32) - is_too_far).view(np.float32)
+
+
 def swizzle_128(addresses: NDArray[Any]) -> NDArray[Any]:
     """Apply Hopper's 128-byte swizzle: XOR a chunk's place in its row with the row modulo 8."""
     return addresses ^ (addresses >> 7 & 7) << 4

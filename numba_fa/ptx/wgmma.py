@@ -25,7 +25,7 @@ from ..language.types import (
 )
 from .chunks import ChunkPointer
 from .in_flight import InFlight
-from .layouts import gather, scatter, swizzle_128, unpack
+from .layouts import accumulated, gather, scatter, swizzle_128, unpack
 
 WIDTHS = range(16, 257, 16)
 _DTYPES = {"float16": np.float16, "bfloat16": bfloat16}
@@ -172,7 +172,7 @@ def _wgmma(all_d: Sequence[Registers], all_a: Sequence[Any], *uniform: Sequence[
 
     accumulators = [np.asarray(d).reshape(-1)[: shape.width // 2] for d in all_d]
     total = scatter(left @ right.T) + (np.stack(accumulators) if accumulate else 0)
-    for accumulator, values in zip(accumulators, total, strict=True):
+    for accumulator, values in zip(accumulators, accumulated(total), strict=True):
         accumulator[:] = values
 
 

@@ -28,6 +28,11 @@ class Options(TypedDict, total=False):
     dropout: float
     seed: int | None
     score_mod_derivative: Callable[[float, int, int, int, int], float] | None
+    q_scale: Any
+    k_scale: Any
+    v_scale: Any
+    out_dtype: Any  # these two only choose roundings, and the reference has none
+    precision: str | None
 
 
 class Formula:
@@ -36,7 +41,8 @@ class Formula:
     def __init__(self, options: Options, shape: tuple[int, int, int, int]) -> None:
         if unknown := options.keys() - Options.__optional_keys__:
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-        self.scale = options.get("scale")
+        self.scale, self.precision = options.get("scale"), options.get("precision")
+        self._batch, self._scales = shape[0], {x: options.get(f"{x}_scale") for x in "qkv"}
         self.softcap = options.get("softcap")
         self.score_mod, self.mask_mod = options.get("score_mod"), options.get("mask_mod")
         self.score_mod_derivative = options.get("score_mod_derivative")
@@ -73,7 +79,7 @@ class Formula:
 
         Batch indices start at `first_batch`. Keys where `real_keys` is False may hold anything.
         """
-        indices = _indices(q, k, first_batch)
+        indices, (q, k, v) = _indices(q, k, first_batch), self.real_values(q, k, v, first_batch)
         k, v = (_expand_heads(x, q, real_keys) for x in (k, v))
         scores = self._masked(self._scores(q, k, indices)[1], indices, real_keys)
         weights, lse = self._softmax(scores)
@@ -90,6 +96,8 @@ class Formula:
         real_keys: Array | None = None,
     ) -> tuple[Array, Array, Array, Array, Array]:
         """Return the gradients of `attend` for q, k, v, each score's bias, and the sinks."""
+        if any(scale is not None for scale in self._scales.values()):
+            raise ValueError("attention with q_scale, k_scale or v_scale has no backward pass")
         q, k, v = inputs
         indices, kv_heads = _indices(q, k, first_batch), k.shape[1]
         k, v = (_expand_heads(x, q, real_keys) for x in (k, v))
@@ -121,6 +129,21 @@ class Formula:
             )
         )
         return dscores @ k, dk, dv, dbias, dsinks
+
+    def real_values(self, q: Array, k: Array, v: Array, first_batch: int) -> list[Array]:
+        """Return the stored values times their scales."""
+        real = []
+        for name, x in zip("qkv", (q, k, v), strict=True):
+            if self._scales[name] is not None and x.size and k.size:
+                scales = self.scales(name, k.shape[1])[first_batch : first_batch + len(x)]
+                x = x * scales.repeat(x.shape[1] // k.shape[1], axis=1)[..., None, None]
+            real.append(x)
+        return real
+
+    def scales(self, name: str, kv_heads: int) -> Array:
+        """Return the scales of "q", "k" or "v" as (batch, heads_kv)."""
+        scale = 1 if self._scales[name] is None else self._scales[name]
+        return broadcast(f"{name}_scale", floats(scale), (self._batch, kv_heads))
 
     def _softmax(self, scores: Array) -> tuple[Array, Array]:
         """Return the weights and the log-sum-exp."""

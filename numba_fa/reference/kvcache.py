@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, Unpack
 
 import numpy as np
+from ml_dtypes import float8_e4m3fn
 
 from .formula import Formula, Options
 from .inputs import (
@@ -135,7 +136,9 @@ class Step:
         for b, place in enumerate(self._places):
             if len(keys := np.arange(self._before[b], self._ends[b])):
                 new = self._rotary.rotate(self._new[0][place], keys[0]), self._new[1][place]
-                for cache, x in zip(self._caches, new, strict=True):
+                for name, cache, x in zip("kv", self._caches, new, strict=True):
+                    if cache.dtype == float8_e4m3fn != x.dtype:
+                        x = quantised(x, self._formula.scales(name, len(x))[b, :, None, None])
                     cache[self._page_of[b, keys], :, keys % cache.shape[2]] = x.swapaxes(0, 1)
 
     def sequences(self) -> Iterator[Sequence]:
@@ -193,6 +196,14 @@ class Step:
             f"k is {np.shape(k)} and v is {np.shape(v)}; use q's batch size or packing, one number "
             "of tokens, and the caches' heads and head_dims"
         )
+
+
+@np.errstate(all="ignore")
+def quantised(x: Array, scale: Any) -> Array:
+    """Return x / scale, computed in float32, as the nearest fp8 value."""
+    return (
+        (x.astype(np.float32) / np.asarray(scale, np.float32)).clip(-448, 448).astype(float8_e4m3fn)
+    )
 
 
 def _gather(cache: Array, page_of: Array, has_page: Array) -> Array:

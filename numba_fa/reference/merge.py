@@ -8,8 +8,10 @@ from .inputs import Array, Layout, check_layout, floats
 
 
 @np.errstate(all="ignore")  # infinities and NaNs are expected
-def merge_attention(outs: Any, lses: Any, *, layout: Layout = "bshd") -> tuple[Array, Array]:
-    """Compute `numba_fa.merge_attention` on host arrays, with float64 results."""
+def merge_attention(
+    outs: Any, lses: Any, *, layout: Layout = "bshd", out_dtype: Any = None
+) -> tuple[Array, Array]:
+    """Compute `numba_fa.merge_attention` on host arrays, with float64 results for any out_dtype."""
     check_layout(layout)
     outs, lses = _stacked("outs", outs), _stacked("lses", lses)
     if outs.ndim not in (3, 4, 5):

@@ -9,10 +9,6 @@ from .kernel_config import SWITCHES, TILE_SIZES, KernelConfig, LoadTiles
 from .specialisation import Specialisation, round_up, tile_width
 
 
-def _tile_bytes(element: Element, rows: int, columns: int) -> int:
-    return rows * tile_width(element, columns) * element.bytes
-
-
 @frozen()
 class AmpereSpecialisation(Specialisation):
     """`KernelConfig` explains the switches. Their defaults here are the fastest values."""
@@ -26,16 +22,37 @@ class AmpereSpecialisation(Specialisation):
     staged_output: bool = True
 
     def as_kernel_config(self) -> KernelConfig:
-        names = *TILE_SIZES, *SWITCHES
+        names = *TILE_SIZES, *SWITCHES * self.has_switches
         return KernelConfig(self.kernel, **{name: getattr(self, name) for name in names})
 
     @cached_property
+    def has_switches(self) -> bool:
+        """Whether every switch applies. Converted values and wide heads take paths of their own."""
+        return self.stores_chunks and not (self.converts or self.shares_kv)
+
+    @cached_property
+    def kv_tile_element(self) -> Element:
+        """fp8 is widened only in registers, so that decoding can keep many copies in flight."""
+        return self.kv_element if self.kv_element.is_float8 else self.operand
+
+    @cached_property
     def shared_bytes(self) -> int:
-        q = _tile_bytes(self.q_element, self.block_q, self.head_dim)
-        k = _tile_bytes(self.kv_element, self.block_k, self.head_dim)
-        v = _tile_bytes(self.kv_element, self.block_k, self.head_dim_v)
-        out = _tile_bytes(self.out_element, self.block_q, self.head_dim_v)
-        return v + max(q + k, out if self.staged_output else 0)
+        q = self._tile_bytes(self.operand, self.block_q, self.head_dim)
+        k = self._tile_bytes(self.kv_tile_element, self.block_k, self.head_dim)
+        v = self._tile_bytes(self.kv_tile_element, self.block_k, self.head_dim_v)
+        out = self._tile_bytes(self.out_element, self.block_q, self.head_dim_v)
+        return v * (not self.shares_kv) + max(q + k, out if self.stages_output else 0)
+
+    def _tile_bytes(self, element: Element, rows: int, columns: int) -> int:
+        return self.terms * rows * tile_width(element, columns) * element.bytes
+
+    @cached_property
+    def stages_output(self) -> bool:
+        return (
+            self.staged_output
+            and self.stores_chunks
+            and not (self.splits_operands or self.shares_kv)
+        )
 
     @cached_property
     def register_demands(self) -> list[tuple[int, int]]:
@@ -93,16 +110,16 @@ class AmpereSpecialisation(Specialisation):
 class AmpereBackward(BackwardSpecialisation, AmpereSpecialisation):
     @cached_property
     def held_values(self) -> int:
-        return self.block_q * (sum if self.makes_d_qk else max)(self._widths)
+        return self.terms * self.block_q * (sum if self.makes_d_qk else max)(self._widths)
 
     @cached_property
     def stage_values(self) -> int:
         values = self.streamed_values + self.ds_values + self.stat_values
-        return round_up(values, self.element.panel_values)
+        return round_up(values, self.operand.panel_values)
 
     @cached_property
     def shared_bytes(self) -> int:
-        return self.element.bytes * (self.held_values + 2 * self.stage_values)
+        return self.operand.bytes * (self.held_values + 2 * self.stage_values)
 
     @cached_property
     def register_demands(self) -> list[tuple[int, int]]:
@@ -126,7 +143,7 @@ class AmpereBackward(BackwardSpecialisation, AmpereSpecialisation):
 
     @cached_property
     def can_share_dq(self) -> bool:
-        return self.dq_warps_across > 0
+        return self.dq_warps_across > 0 and not self.splits_columns
 
     @cached_property
     def dq_m_tiles(self) -> int:

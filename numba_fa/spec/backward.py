@@ -52,8 +52,9 @@ class BackwardSpecialisation(Specialisation):
         """Whether the query pass finds what float32 lost of every lse, and not only of huge ones.
 
         With a bias that is needed often, because a whole row of a bias may be hugely negative.
+        In float32 the lse's rounding would always show.
         """
-        return self.scales_first
+        return self.scales_first or self.splits_operands
 
     @cached_property
     def gated(self) -> bool:
@@ -93,19 +94,19 @@ class BackwardSpecialisation(Specialisation):
         """The instruction that adds a `total` atomically."""
         return atomics.add_float64 if self.total is np.float64 else atomics.add_float32
 
-    # ---- Shared memory, counted in values of `element` ----
+    # ---- Shared memory, counted in values of `operand` ----
 
     @cached_property
     def _widths(self) -> tuple[int, int]:
-        return tile_width(self.element, self.head_dim), tile_width(self.element, self.head_dim_v)
+        return tile_width(self.operand, self.head_dim), tile_width(self.operand, self.head_dim_v)
 
     @cached_property
     def streamed_values(self) -> int:
-        return self.block_k * sum(self._widths)
+        return self.terms * self.block_k * sum(self._widths)
 
     @cached_property
     def ds_values(self) -> int:
-        return self.block_q * tile_width(self.element, self.block_k) if self.adds_dq else 0
+        return self.block_q * tile_width(self.operand, self.block_k) if self.adds_dq else 0
 
     @cached_property
     def stat_bytes(self) -> int:
@@ -113,7 +114,7 @@ class BackwardSpecialisation(Specialisation):
 
     @cached_property
     def stat_values(self) -> int:
-        return self.stat_bytes // self.element.bytes
+        return self.stat_bytes // self.operand.bytes
 
     # ---- Registers ----
 
@@ -122,6 +123,10 @@ class BackwardSpecialisation(Specialisation):
         """The gradients, S, dP and any derivatives of the scores are all in registers at once."""
         blocks = 1 + self.makes_d_qk * (1 + self.softcapped + (self.score_mod is not None))
         sums = self.makes_d_qk * self.qk.out_tiles + self.makes_d_ov * self.ov.out_tiles
+        if self.splits_operands:  # the terms of P and dS take the place of the values
+            sums += (self.makes_d_qk + self.makes_d_ov) * max(
+                self.weight_blocks - self.key_tiles, 0
+            )
         return 4 * self.m_tiles * (blocks * self.key_tiles + sums) + SPARE_REGISTERS
 
     # ---- Adding up dQ ----

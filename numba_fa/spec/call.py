@@ -95,9 +95,13 @@ def backward_of(
         deterministic=spec.deterministic or deterministic,
         config=backward_config(spec.config),
         gradients=(),
+        out_dtype=None,
     )
 
 
 def backward_config(forward: KernelConfig) -> KernelConfig:
-    """Keep only the kernel, since tiles and switches that suit the forward pass would not fit."""
-    return KernelConfig(forward.kernel)
+    """Keep only the kernel, since tiles and switches that suit the forward pass would not fit.
+
+    "wgmma" is the default wherever it fits, and its backward pass does not fit every head.
+    """
+    return KernelConfig(None if forward.kernel == "wgmma" else forward.kernel)

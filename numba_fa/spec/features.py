@@ -30,11 +30,18 @@ class Features:
     dropout: bool = False
     rotary: Element | None = None  # the type of the tables that rotate Q and the new keys
 
+    # ---- Factors from stored values to real ones ----
+    scaled: bool = False  # there are any, as numbers or as arrays
+    q_scale: Element | None = None  # these are the types of those that are arrays
+    k_scale: Element | None = None
+    v_scale: Element | None = None
+
     # ---- Where the rows are ----
     varlen: bool = False
     cached: bool = False
     paged: bool = False
     batch_invariant: bool = False
+    shares_kv: bool = False  # V is the first columns of K, and one tile holds both
 
     # ---- How the work is cut up, which the planner decides ----
     packs_heads: bool = False  # the heads of a GQA group share a tile of queries

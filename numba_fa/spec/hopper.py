@@ -6,6 +6,7 @@ from functools import cached_property
 from ..ptx import hopper, wgmma
 from .backward import BackwardSpecialisation
 from .frozen import frozen
+from .kernel_config import KernelConfig
 from .specialisation import SPARE_REGISTERS, Specialisation, round_up
 
 _SHARED_BYTES = 227 * 1024  # every sm_90 GPU has so many for a block
@@ -17,6 +18,8 @@ _REGISTERS = {2: (24, 240), 3: (32, 160), 4: (32, 112)}
 _REGISTERS_WITH_LOOKUPS = _REGISTERS | {2: (40, 232)}
 # It needs more still to follow a list of tasks and to gather rows.
 _REGISTERS_TO_GATHER = _REGISTERS | {2: (56, 224)}
+# To convert values, it holds them in registers while their loads are in flight.
+_REGISTERS_TO_CONVERT = {2: (88, 208)}
 
 
 @frozen()
@@ -25,10 +28,15 @@ class HopperSpecialisation(Specialisation):
 
     maps_pages: bool = False  # the pages are large enough for the TMA
 
+    def as_kernel_config(self) -> KernelConfig:
+        if self.splits_columns:  # then the other sizes are no choice
+            return KernelConfig(self.kernel, block_k=self.block_k)
+        return super().as_kernel_config()
+
     @cached_property
     def groups(self) -> int:
         """The number of consumer warpgroups."""
-        return self.warps // 4
+        return self.all_warps // 4
 
     @cached_property
     def takes_turns(self) -> bool:
@@ -46,7 +54,7 @@ class HopperSpecialisation(Specialisation):
 
     @cached_property
     def gathers_keys(self) -> bool:
-        return (self.paged and not self.maps_pages) or self.starts_before_keys
+        return (self.paged and not self.maps_pages) or self.starts_before_keys or self.converts
 
     @cached_property
     def maps_keys(self) -> bool:
@@ -54,16 +62,17 @@ class HopperSpecialisation(Specialisation):
 
     @cached_property
     def maps_queries(self) -> bool:
-        return not self.packs_heads
+        return not (self.packs_heads or self.converts)
 
     # ---- Registers ----
 
     @cached_property
     def _register_shares(self) -> tuple[int, int]:
-        if self.lists_tasks:
-            return _REGISTERS_TO_GATHER[self.groups]
         looks_up = self.dynamic_schedule or self.per_task_key_range
-        return (_REGISTERS_WITH_LOOKUPS if looks_up else _REGISTERS)[self.groups]
+        shares = _REGISTERS_WITH_LOOKUPS if looks_up else _REGISTERS
+        if self.converts or self.lists_tasks:
+            shares = _REGISTERS_TO_CONVERT if self.converts else _REGISTERS_TO_GATHER
+        return shares.get(self.groups, (0, 0))
 
     @cached_property
     def registers_available(self) -> int:
@@ -71,8 +80,9 @@ class HopperSpecialisation(Specialisation):
 
     @cached_property
     def registers_needed(self) -> int:
-        """S, P and O are all in registers at once."""
-        return 4 * (self.key_tiles + self.pv_steps + self.out_tiles) + SPARE_REGISTERS
+        """S, P and O are all in registers at once. With terms, so is a step's part of O."""
+        sums = self.out_tiles * (1 + self.splits_operands)
+        return 4 * (self.key_tiles + self.weight_blocks + sums) + SPARE_REGISTERS
 
     @cached_property
     def register_demands(self) -> list[tuple[int, int]]:
@@ -84,6 +94,11 @@ class HopperSpecialisation(Specialisation):
         ]
 
     @cached_property
+    def query_blocks(self) -> int:
+        """The number of 16x16 left operands that hold 16 rows of Q."""
+        return self.terms * self.qk_steps
+
+    @cached_property
     def q_in_registers(self) -> bool:
         """Whether Q is loaded into registers once for each task.
 
@@ -91,7 +106,7 @@ class HopperSpecialisation(Specialisation):
         `takes_turns`: in a loop without turns, CUDA 13.0's ptxas can give Q's registers to P as
         well.
         """
-        fits = self.registers_needed + 4 * self.qk_steps <= self.registers_available
+        fits = self.registers_needed + 4 * self.query_blocks <= self.registers_available
         if self.lists_tasks and (self.patterned or self.scales_first):
             return False  # a look-up for each score needs the few registers that are left
         return fits and self.takes_turns
@@ -101,11 +116,24 @@ class HopperSpecialisation(Specialisation):
     @cached_property
     def qk_width(self) -> int:
         """The width of a tile of Q or K, rounded up to whole panels."""
-        return round_up(self.head_dim, self.kv_element.panel_values)
+        return round_up(self.head_dim, self.operand.panel_values)
 
     @cached_property
     def v_width(self) -> int:
-        return round_up(self.head_dim_v, self.kv_element.panel_values)
+        return round_up(self.head_dim_v, self.operand.panel_values)
+
+    @cached_property
+    def q_values(self) -> int:
+        """The size of a stage of Q. Those of K and V follow."""
+        return self.terms * self.block_q * self.qk_width
+
+    @cached_property
+    def k_values(self) -> int:
+        return self.terms * self.block_k * self.qk_width
+
+    @cached_property
+    def v_values(self) -> int:
+        return self.k_values if self.shares_kv else self.terms * self.block_k * self.v_width
 
     @cached_property
     def q_stages(self) -> int:
@@ -139,8 +167,8 @@ class HopperSpecialisation(Specialisation):
         return self._tile_bytes(q_stages, stages) + self._control_bytes <= _SHARED_BYTES
 
     def _tile_bytes(self, q_stages: int, stages: int) -> int:
-        q, k_and_v = self.block_q * self.qk_width, self.block_k * (self.qk_width + self.v_width)
-        return q_stages * q * self.q_element.bytes + stages * k_and_v * self.kv_element.bytes
+        k_and_v = self.k_values + self.v_values * (not self.shares_kv)
+        return self.operand.bytes * (q_stages * self.q_values + stages * k_and_v)
 
     # ---- Instructions ----
 
@@ -154,19 +182,19 @@ class HopperSpecialisation(Specialisation):
 
     @cached_property
     def qk_from_registers(self) -> Callable[..., None]:
-        return wgmma.WGMMA_RS[self.kv_element.dtype, self.block_k]
+        return wgmma.WGMMA_RS[self.operand.dtype, self.block_k]
 
     @cached_property
     def qk_from_shared(self) -> Callable[..., None]:
-        return wgmma.WGMMA_SS[self.kv_element.dtype, self.block_k]
+        return wgmma.WGMMA_SS[self.operand.dtype, self.block_k]
 
     @cached_property
     def transposed_from_shared(self) -> Callable[..., None]:
-        return wgmma.WGMMA_SS_TRANSPOSED[self.kv_element.dtype, 64]
+        return wgmma.WGMMA_SS_TRANSPOSED[self.operand.dtype, 64]
 
     @cached_property
     def pv_from_registers(self) -> Callable[..., None]:
-        return wgmma.WGMMA_RS_TRANSPOSED[self.kv_element.dtype, 8 * self.out_tiles]
+        return wgmma.WGMMA_RS_TRANSPOSED[self.operand.dtype, 8 * self.out_tiles]
 
 
 @frozen(kw_only=True)
@@ -184,9 +212,10 @@ class HopperBackward(BackwardSpecialisation, HopperSpecialisation):
 
     @cached_property
     def register_demands(self) -> list[tuple[int, int]]:
-        widest = max(self.key_tiles, self.qk.out_tiles, self.ov.out_tiles)
+        part = max(self.qk.out_tiles, self.ov.out_tiles)
+        widest = max(self.key_tiles, part)
         return [
-            (self.registers_needed, self.registers_available),
+            (self.registers_needed + 4 * part * self.splits_operands, self.registers_available),
             (4 * widest + SPARE_REGISTERS, self.registers_at_start),
         ]
 
@@ -197,7 +226,7 @@ class HopperBackward(BackwardSpecialisation, HopperSpecialisation):
     @cached_property
     def group_values(self) -> int:
         """The size of a warpgroup's held tiles. A pass that makes only dV does not hold V."""
-        return 64 * (self.qk_width + self.makes_d_qk * self.v_width)
+        return self.terms * 64 * (self.qk_width + self.makes_d_qk * self.v_width)
 
     @cached_property
     def held_values(self) -> int:
@@ -214,4 +243,4 @@ class HopperBackward(BackwardSpecialisation, HopperSpecialisation):
 
     def _tile_bytes(self, q_stages: int, stages: int) -> int:
         streamed = stages * (self.streamed_values + self.stat_values)
-        return self.element.bytes * (q_stages * self.held_values + streamed + 2 * self.ds_values)
+        return self.operand.bytes * (q_stages * self.held_values + streamed + 2 * self.ds_values)

@@ -60,6 +60,12 @@ class Layout(NamedTuple):
     def with_axes(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> "Layout":
         return Layout(shape, strides, *self[2:])
 
+    def starts_like(self, wider: "Layout") -> bool:
+        """Return whether, at the same address, this is the first columns of `wider`."""
+        return (self.shape[:-1], *self[1:]) == (wider.shape[:-1], *wider[1:]) and (
+            self.shape[-1:] <= wider.shape[-1:]
+        )
+
     def without_repeats(self) -> "Layout":
         """Return this layout with one element along each axis that is broadcast."""
         axes = zip(self.shape, self.strides, strict=True)
@@ -105,7 +111,7 @@ def dtype_name(dtype: Any) -> str:
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    return np.dtype(getattr(ml_dtypes, name, name))
 
 
 @lru_cache(maxsize=64)

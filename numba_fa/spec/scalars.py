@@ -11,6 +11,7 @@ import numpy as np
 MAX_TOKENS = 2**30  # positions, and differences between them, must fit in 32 bits
 MAX_SOFTCAP = 1e9  # far beyond any score, and scale / softcap must not underflow
 MAX_SPLITS = 1024
+_FLOAT32 = np.finfo(np.float32)
 
 Window = tuple[int | None, int | None]
 
@@ -40,6 +41,13 @@ def _check_softcap(name: str, cap: Any) -> float:
         if 0 < float(cap) <= MAX_SOFTCAP:
             return float(cap)
     raise ValueError(f"{name} is {cap}; use a number above 0 and up to {MAX_SOFTCAP:g}, or None")
+
+
+def _check_factor(name: str, factor: Any) -> float:
+    _check_kind(name, factor, numbers.Real, "a number, an array or None")
+    if not float(_FLOAT32.tiny) <= factor <= float(_FLOAT32.max):
+        raise ValueError(f"{name} is {factor}; use a number above 0 that float32 can hold")
+    return float(factor)
 
 
 def check_probability(name: str, rate: Any) -> float:
@@ -82,6 +90,9 @@ class Scalars(NamedTuple):
     max_seqlen_k: Annotated[int | None, partial(_check_count, 0, MAX_TOKENS)] = None
     num_splits: Annotated[int | None, partial(_check_count, 1, MAX_SPLITS)] = None
     rotary_interleaved: Annotated[bool, check_flag] = False
+    q_scale: Annotated[float | None, _check_factor] = None  # these three unless they are arrays
+    k_scale: Annotated[float | None, _check_factor] = None
+    v_scale: Annotated[float | None, _check_factor] = None
     captured_floats: tuple[tuple[str, tuple[str, ...]], ...] = ()  # in hex, for each function
     # A block summary was made for scores of this shape, and its copies stand for these arrays.
     summary_shape: tuple[int, ...] = ()
@@ -103,10 +114,12 @@ class Scalars(NamedTuple):
             "causal": self.window[1] is not None,
             "softcapped": self.softcap is not None,
             "dropout": self.dropout > 0,
+            "scaled": any((self.q_scale, self.k_scale, self.v_scale)),
         }
 
     def softmax_scale(self, head_dim: int) -> float:
-        return 1 / math.sqrt(head_dim) if self.scale is None else self.scale
+        scale = 1 / math.sqrt(head_dim) if self.scale is None else self.scale
+        return scale * (self.q_scale or 1) * (self.k_scale or 1)
 
 
 _FIELDS = [

@@ -20,6 +20,9 @@ SPARE_REGISTERS = 32
 With fewer, ptxas spills, and runs `wgmma` products one at a time.
 """
 
+WIDEST_SUM = 256
+"""A warp has the registers for so many columns of O or of a gradient. A wider head is *wide*."""
+
 
 def round_up(value: int, step: int) -> int:
     return -(-value // step) * step
@@ -44,6 +47,8 @@ class Specialisation(Features, Elements):
     warps: int
     head_dim: int  # this is the width of Q and K
     head_dim_v: int
+    # With 2, `warps` more warps repeat the scores, and sum the other half of a wide head's columns.
+    column_groups: int = 1
     # Code that the families share reads these switches. Only "mma" lets the user set them.
     async_copy: bool = True
     swizzled: bool = True
@@ -66,8 +71,12 @@ class Specialisation(Features, Elements):
     # ---- Geometry ----
 
     @cached_property
+    def all_warps(self) -> int:
+        return self.warps * self.column_groups
+
+    @cached_property
     def threads(self) -> int:
-        return 32 * self.warps
+        return 32 * self.all_warps
 
     @cached_property
     def warp_rows(self) -> int:
@@ -85,18 +94,50 @@ class Specialisation(Features, Elements):
 
     @cached_property
     def out_tiles(self) -> int:
-        """The number of 8-column tiles across the output. `ldmatrix` loads V for two at a time."""
+        """The number of 8-column tiles across a warp's output. `ldmatrix` loads V in pairs."""
+        if self.splits_columns:
+            half = round_up(self.v_width // 2, self.kv_tile_element.panel_values)
+            return min(half, self.v_width) // 8
         return round_up(self.head_dim_v, 16 if self.moves_chunks else 8) // 8
+
+    @cached_property
+    def splits_columns(self) -> bool:
+        return self.column_groups > 1
+
+    @cached_property
+    def second_column(self) -> int:
+        """The second column group starts here. Both take whole panels, so they may overlap."""
+        return self.v_width - 8 * self.out_tiles
+
+    @cached_property
+    def kv_tile_element(self) -> Element:
+        """The type of K and V in shared memory."""
+        return self.operand
+
+    @cached_property
+    def v_width(self) -> int:
+        """The width of V's tile."""
+        return tile_width(self.kv_tile_element, self.head_dim_v)
+
+    @cached_property
+    def stores_chunks(self) -> bool:
+        """Whether results are gathered into chunks. Pairs of float32 fill sectors as they are."""
+        return self.out_element.is_operand and not self.splits_columns
 
     @cached_property
     def qk_steps(self) -> int:
         """The number of tensor-core instructions along the sum in Q K^T."""
-        return round_up(self.head_dim, self.kv_element.mma_k) // self.kv_element.mma_k
+        return round_up(self.head_dim, self.operand.mma_k) // self.operand.mma_k
 
     @cached_property
     def pv_steps(self) -> int:
         """The number of tensor-core instructions along the sum in P V."""
-        return self.block_k // self.kv_element.mma_k
+        return self.block_k // self.operand.mma_k
+
+    @cached_property
+    def weight_blocks(self) -> int:
+        """The number of 16x16 left operands that hold 16 rows of P."""
+        return self.terms * self.pv_steps
 
     @cached_property
     def moves_chunks(self) -> bool:
@@ -121,6 +162,11 @@ class Specialisation(Features, Elements):
         return self.paged or self.starts_before_keys
 
     @cached_property
+    def loads_at_once(self) -> int:
+        """A thread that converts has so many loads of eight values in flight, in 32 registers."""
+        return 16 // self.kv_element.bytes
+
+    @cached_property
     def summary_rows(self) -> int:
         """The largest number of a block summary's rows that a task's queries can touch."""
         is_aligned = self.block_q % CELL_TOKENS == 0 and self.aligns_rows
@@ -140,7 +186,7 @@ class Specialisation(Features, Elements):
         So m hardly ever moves. The weights must still fit the type that they are rounded to, and
         float16 ends at 2^16.
         """
-        bits = min(self.kv_element.max_exponent - 1, 30)
+        bits = min(self.operand.max_exponent - 1, 30)
         return np.float32(bits if self.optimized_softmax else 0)
 
     @cached_property
@@ -150,7 +196,7 @@ class Specialisation(Features, Elements):
         In bfloat16 that keeps the weights below 1. Otherwise their product with a huge V would
         overflow.
         """
-        may_overflow = self.kv_element.max_exponent + self.headroom > np.finfo(self.total).maxexp
+        may_overflow = self.operand.max_exponent + self.headroom > np.finfo(self.total).maxexp
         return self.headroom if may_overflow else np.float32(0)
 
     @cached_property
@@ -173,7 +219,7 @@ class Specialisation(Features, Elements):
         ALiBi's rising scores would make that fail often, and dropout must come between the weights'
         sum and their rounding.
         """
-        return not (self.alibi_slopes or self.dropout)
+        return self.optimized_softmax and not (self.alibi_slopes or self.dropout)
 
     @cached_property
     def safe_sum(self) -> Any:

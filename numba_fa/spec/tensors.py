@@ -6,9 +6,10 @@ The checks, the PyTorch operators, JAX's batching and `numba-fa compile` all rea
 from collections.abc import Container
 from typing import NamedTuple
 
-from .element import ITEM_BYTES
+from .element import FLOAT8, ITEM_BYTES
 
-FLOATS, INDICES = tuple(ITEM_BYTES), ("int32", "int64")
+FLOATS, INDICES = tuple(x for x in ITEM_BYTES if x != FLOAT8), ("int32", "int64")
+SCALES = "q_scale", "k_scale", "v_scale"
 _INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 
 
@@ -21,20 +22,21 @@ class TensorArgument(NamedTuple):
 
     @property
     def has_head_dim(self) -> bool:
-        """Return whether this holds rows of Q, K, V or O, all of which share one dtype."""
+        """Return whether this holds rows of Q, K, V or O, whose dtypes must suit one another."""
         return self.axes[-1:] in (("head_dim",), ("head_dim_v",))
 
 
 _Q, _K = ("batch", "seq_q", "heads", "head_dim"), ("batch", "seq_k", "heads_kv", "head_dim")
 _OUT, _V = (*_Q[:3], "head_dim_v"), (*_K[:3], "head_dim_v")
 _SCORES = "batch", "heads", "seq_q", "seq_k"
+_STORED = *FLOATS, FLOAT8
 
 TENSORS = {
-    "q": TensorArgument(_Q, FLOATS, has_gradient=True),
-    "k": TensorArgument(_K, FLOATS, has_gradient=True),
-    "v": TensorArgument(_V, FLOATS, has_gradient=True),
-    "k_cache": TensorArgument(_K, FLOATS),
-    "v_cache": TensorArgument(_V, FLOATS),
+    "q": TensorArgument(_Q, _STORED, has_gradient=True),
+    "k": TensorArgument(_K, _STORED, has_gradient=True),
+    "v": TensorArgument(_V, _STORED, has_gradient=True),
+    "k_cache": TensorArgument(_K, _STORED),
+    "v_cache": TensorArgument(_V, _STORED),
     "out": TensorArgument(_OUT, FLOATS),
     "dout": TensorArgument(_OUT, FLOATS),
     "lse": TensorArgument(_SCORES[:3], ("float32",)),
@@ -51,6 +53,7 @@ TENSORS = {
     "bias": TensorArgument(_SCORES, FLOATS, has_gradient=True, broadcasts=True),
     "alibi_slopes": TensorArgument(("batch", "heads"), FLOATS, batch_is_optional=True),
     "sinks": TensorArgument(("heads",), FLOATS, has_gradient=True),
+    **dict.fromkeys(SCALES, TensorArgument(("batch", "heads_kv"), FLOATS, broadcasts=True)),
     "rotary_cos": TensorArgument(("positions", "pairs"), FLOATS),
     "rotary_sin": TensorArgument(("positions", "pairs"), FLOATS),
     "seed": TensorArgument(("seed_words",), ("int64", "uint64", "int32", "uint32")),

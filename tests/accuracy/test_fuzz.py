@@ -38,9 +38,17 @@ def test_the_default_run_draws_every_form_kernel_dtype_and_feature():
     assert len(pairs) == 4 * 4
     assert "merge" in {x.form for x in variants}
     for trains in True, False:
-        chosen = [x for x in variants if bool(x.backward) == trains]
+        chosen = [x for x in variants if (x.backward if trains else x.is_cached)]
         assert len({x.dtype for x in chosen}) == 4
         assert len({name for x in chosen for name in x.features}) == (11 if trains else 13)
+    on_tensor_cores = [x for x in variants if x.config.kernel != "simple"]
+    for kernel in "mma", "wgmma":
+        own = [x for x in variants if x.config.kernel == kernel]
+        assert {x.fp8 for x in own} == {"", "kv", "qkv"}
+        assert {x.precision for x in own if x.dtype == "float32"} == {None, "tf32"}
+        assert any(x.head_dim_v > 256 for x in own)
+    assert any(x.is_latent for x in on_tensor_cores)
+    assert any(x.out_dtype for x in on_tensor_cores)
     cached = [x for x in variants if x.is_cached]
     assert len({(x.form, x.packs_queries, x.few_queries) for x in cached}) == 8
     for name in "tree_mask", "rotary", "batch_invariant", "key_range":
@@ -80,7 +88,7 @@ def cached_seeds(feature):
 @pytest.mark.parametrize(
     ("feature", "fault", "edit"),
     [
-        ("rotary", "k_cache", ("append.py", "head), position)", "head), max(position - 1, 0))")),
+        ("rotary", "k_cache", ("append.py", "rotary, position)", "rotary, max(position - 1, 0))")),
         ("rotary", "out", ("common/rotary.py", "token + task.sequence.diagonal", "token")),
         ("tree_mask", "out", ("tree.py", "entry == 0", "entry != 0")),
     ],

@@ -109,6 +109,7 @@ def test_auto_warns_once_that_it_simulates(cudasim):
     [
         (np.float16, (1, 4096, 8, 64)),
         (np.float32, (1, 512, 4, 64)),
+        (np.float64, (1, 512, 1, 64)),
         (np.float16, (50_000, 1, 1, 1)),
     ],
 )

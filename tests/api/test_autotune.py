@@ -9,12 +9,12 @@ from numba_fa.api import autotune
 from numba_fa.engine import autotune_cache, timing
 from numba_fa.engine.call import make_call
 from numba_fa.plan.operations import check_call
-from numba_fa.plan.tiles import specialise
 from numba_fa.spec.features import Features
 from numba_fa.spec.layout import Layout
 
 from ..gpus import GPUS
 from ..support import assert_accurate, random_qkv
+from ..support.planning import specialise
 
 PROBLEM = {"gpu": "A100 (sm_80)", "seq_q": 4096, "fixed": {}}
 
@@ -53,7 +53,8 @@ def test_finds_tiles_and_switches_that_are_not_the_default():
         ("sm_90", "float16", {"kernel": "wgmma"}, {"wgmma"}),
         ("sm_90", "float16", {"kernel": "mma", "block_k": 16}, {"mma"}),
         ("sm_90", "float16", {"swizzled": False}, {"mma"}),
-        ("sm_90", "float32", {}, {"simple"}),
+        ("sm_90", "float32", {}, {"mma", "wgmma"}),
+        ("sm_90", "float64", {}, {"simple"}),
         ("sm_86", "bfloat16", {"warps": 8}, {"mma"}),
         ("sm_75", "float16", {}, {"simple"}),
     ],

@@ -43,7 +43,7 @@ def all_three(x):
         ({"k": zeros(2, 3, 0, 8), "v": zeros(2, 3, 0, 8)}, ValueError, "multiple of k's"),
         ({"k": zeros(2, 3, 4, 16)}, ValueError, "same head_dim"),
         (all_three(zeros(3, 0)), ValueError, "at least 1"),
-        (all_three(zeros(3, 257)), ValueError, "at most 256"),
+        (all_three(zeros(3, 513)), ValueError, "at most 576, and that of V 512"),
         (all_three(np.broadcast_to(zeros(8), (2**31, 8))), ValueError, "at most 1,073,741,824"),
         (all_three(np.broadcast_to(zeros(8), (2**31, 1, 2, 8))), ValueError, "split the batch"),
         ({"scale": np.nan}, ValueError, "scale is nan; use a finite number"),

@@ -11,10 +11,10 @@ from numba_fa import KernelConfig
 from numba_fa.compiler import resources
 from numba_fa.compiler.linker import start_linker
 from numba_fa.plan.families import FAMILIES
-from numba_fa.plan.tiles import specialise
 from numba_fa.spec.features import Features
 
 from ..gpus import GPUS
+from ..support.planning import specialise
 
 pytestmark = pytest.mark.compiler
 

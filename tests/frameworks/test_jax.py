@@ -548,3 +548,23 @@ def test_shard_map_in_a_process_that_imports_jax_late():
         timeout=600,
     )
     assert result.returncode == 0, result.stderr
+
+
+def test_fp8_with_scales_under_jit_and_vmap():
+    q, k, v = random_qkv(3, 5, batch=2, heads=2)
+    k, v, scales = k.astype(jnp.float8_e4m3fn), v.astype(jnp.float8_e4m3fn), random_floats(2, 2)
+
+    def one(q, k, v, scale):
+        return attend(q[None], k[None], v[None], k_scale=scale, out_dtype=jnp.float32)[0]
+
+    out = jax.jit(jax.vmap(one))(*map(jnp.asarray, (q, k, v, scales)))
+    np.testing.assert_allclose(out, reference.attention(q, k, v, k_scale=scales), atol=1e-6)
+
+
+def test_a_float32_result_of_16_bit_arrays_has_gradients():
+    arrays = list(map(jnp.asarray, random_qkv(3, 5)))
+
+    def dq(**options):
+        return jax.grad(lambda *x: attend(*x, **options).astype(jnp.float32).sum())(*arrays)
+
+    np.testing.assert_array_equal(dq(out_dtype=jnp.float32), dq())

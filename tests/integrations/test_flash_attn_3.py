@@ -212,6 +212,59 @@ def test_combining(put, splits):
     assert_close(lse, torch.from_numpy(exact[1]).mT)
 
 
+# ---- Descales and qv ----
+
+
+def call_in_form(form, q, k, v, qv=None, **options):
+    """Attend two sequences of equal lengths through one of the functions."""
+    if form == "dense":
+        return flash_attn_3.flash_attn_func(q, k, v, qv=qv, **options)
+    if form == "cache":
+        return flash_attn_3.flash_attn_with_kvcache(q, k, v, qv=qv, **options)
+    steps = torch.arange(3, device=q.device, dtype=torch.int32)
+    options |= {"cu_seqlens_q": q.shape[1] * steps, "seqused_k": 0 * steps[1:] + k.shape[1]}
+    options |= {"block_table": steps[:2, None]} if form == "paged" else {}
+    qv = None if qv is None else qv.flatten(0, 1)
+    out = flash_attn_3.flash_attn_varlen_func(q.flatten(0, 1), k, v, qv=qv, **options)
+    return out.unflatten(0, (2, -1))
+
+
+@pytest.mark.parametrize("form", ["dense", "cache", "packed", "paged"])
+def test_descales(put, form):
+    arrays = [put(random(2, n, 1, 16, seed=i)) for i, n in enumerate((2, 5, 5))]
+    arrays = [x.to(torch.float8_e4m3fn) for x in arrays]
+    factors = put([[[0.5], [2.0]], [[0.25], [1.5]], [[0.5], [0.125]]]).float()
+    out = call_in_form(form, *arrays, **{f"{x}_descale": factors[i] for i, x in enumerate("qkv")})
+    real = (x.float() * factor[..., None, None] for x, factor in zip(arrays, factors, strict=True))
+    assert out.dtype == torch.bfloat16
+    assert_close(out, by_reference(reference.attention, *real)[0])
+
+
+@pytest.mark.parametrize("form", ["dense", "cache", "packed", "paged"])
+def test_qv(put, form):
+    q, qv, k, v = (
+        put(random(2, *x, seed=sum(x))) for x in ((2, 2, 8), (2, 2, 16), (5, 1, 8), (5, 1, 16))
+    )
+    joined = torch.cat([q, qv], -1), torch.cat([k, v], -1)
+    assert_close(call_in_form(form, q, k, v, qv), by_reference(reference.attention, *joined, v)[0])
+
+
+def test_qv_appends_to_a_latent_cache_and_does_not_copy_it(put):
+    cache, new, q = (
+        put(random(1, 6, 1, 24)),
+        put(random(1, 1, 1, 24, seed=1)),
+        put(random(1, 1, 2, 24)),
+    )
+    (v_cache, k_cache), (v, k), (qv, rest) = (x.split([16, 8], -1) for x in (cache, new, q))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        out = flash_attn_3.flash_attn_with_kvcache(
+            rest, k_cache, v_cache, k, v, qv, cache_seqlens=5
+        )
+    assert sum(x.name == "aten::cat" for x in profile.events()) == 1
+    assert torch.equal(cache[:, 5:], new)
+    assert_close(out, by_reference(reference.attention, q, cache, v_cache)[0])
+
+
 # ---- What cannot be honoured ----
 
 ONES, PAIR = torch.ones(2, 1, 1, 8).half(), torch.tensor([0, 1])
@@ -225,11 +278,8 @@ CALLS = {
 
 @pytest.mark.parametrize("function", CALLS)
 def test_options_that_would_change_the_result_are_refused(function):
-    options = dict.fromkeys(["q_descale", "k_descale", "v_descale", "qv"], torch.ones(2, 1))
-    for name, value in (options | {"attention_chunk": 4}).items():
-        if name in SIGNATURES[function].replace("qkv", ""):
-            with pytest.raises(NotImplementedError, match=name):
-                getattr(flash_attn_3, function)(*CALLS[function], **{name: value})
+    with pytest.raises(NotImplementedError, match="attention_chunk"):
+        getattr(flash_attn_3, function)(*CALLS[function], attention_chunk=4)
 
 
 @pytest.mark.parametrize(

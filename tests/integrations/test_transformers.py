@@ -43,6 +43,15 @@ def test_padding_builds_no_square_mask(device, calls, padding, masks):
     assert masks_in(calls) == masks
 
 
+def test_gemma_4_with_heads_of_512(device, calls):
+    sizes = {"global_head_dim": 512, "layer_types": ["full_attention"], "num_attention_heads": 1}
+    sizes |= {"vocab_size_per_layer_input": 32, "hidden_size_per_layer_input": 8}
+    assert_same_logits(
+        decoders(device, "gemma4_text", **sizes), input_ids=batch(device)["input_ids"][:1]
+    )
+    assert calls[0][0][0].shape[-1] == 512
+
+
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("padding", ["none", "left"])
 def test_generate(device, calls, padding, cache):

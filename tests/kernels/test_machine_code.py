@@ -10,10 +10,10 @@ from numba_fa.compiler import resources
 from numba_fa.compiler.cubins import get_compiled
 from numba_fa.compiler.resources import count_matching as count
 from numba_fa.plan.families import FAMILIES
-from numba_fa.plan.tiles import specialise
 from numba_fa.spec.features import Features
 
 from ..gpus import GPUS
+from ..support.planning import specialise
 
 pytestmark = pytest.mark.compiler
 

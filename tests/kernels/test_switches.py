@@ -8,12 +8,12 @@ from hypothesis import given, reject, seed, settings
 from hypothesis import strategies as st
 
 from numba_fa import LADDER, KernelConfig
-from numba_fa.plan.tiles import specialise
 from numba_fa.spec.features import Features
 from numba_fa.spec.kernel_config import FLAGS, LOAD_TILES
 
 from ..gpus import GPUS
 from ..support import assert_accurate, attend, bfloat16, random_qkv
+from ..support.planning import specialise
 from .cases import cases
 
 FIELDS = st.fixed_dictionaries(

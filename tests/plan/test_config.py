@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from numba_fa import KernelConfig
-from numba_fa.plan.tiles import specialise
 from numba_fa.spec.features import Features
 
 from ..gpus import GPUS
+from ..support.planning import specialise
 
 
 def test_is_frozen_and_hashable():
@@ -61,13 +61,14 @@ def test_refuses_what_could_never_work(fields, error, message):
         ),
         (KernelConfig("mma", block_q=128, warps=4), "sm_90", "float16", "registers per thread"),
         (KernelConfig("mma"), "sm_75", "float16", r'sm_80 or later.*T4.*kernel="simple"'),
-        (KernelConfig("mma"), "sm_90", "float32", "takes float16 or bfloat16.*are float32"),
+        (KernelConfig("mma"), "sm_90", "float64", "no tensor cores for float64"),
         (KernelConfig("wgmma"), "sm_120", "float16", r'sm_90 only.*kernel="mma"'),
         (KernelConfig("wgmma", block_k=128), "sm_90", "float16", "bytes of shared memory"),
         (KernelConfig("wgmma", block_q=192), "sm_90", "float16", "registers per thread"),
         (KernelConfig(block_k=8), "sm_80", "float16", "multiple of 16"),
         (KernelConfig(block_k=16, v_load_tiles=17), "sm_80", "float16", "use 1 to 16, or"),
-        (KernelConfig(swizzled=False), "sm_90", "float32", '"simple" and no switch'),
+        (KernelConfig(swizzled=False), "sm_90", "float64", '"simple" and no switch'),
+        (KernelConfig(swizzled=False), "sm_90", "float32", "need 16-bit inputs"),
     ],
 )
 def test_refuses_what_does_not_suit_the_problem(config, gpu, dtype, message):
@@ -93,7 +94,7 @@ def test_refuses_a_product_too_wide_for_the_registers_at_the_start():
 @pytest.mark.parametrize("gpu", GPUS.values(), ids=list(GPUS))
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
 def test_defaults_fit_every_gpu(gpu, dtype):
-    tensor_cores = dtype.endswith("16") and gpu.capability >= (8, 0)
+    tensor_cores = dtype != "float64" and gpu.capability >= (8, 0)
     for dim in range(1, 257):
         for dim_v in (1, dim, 256):
             config = specialise(
@@ -101,7 +102,8 @@ def test_defaults_fit_every_gpu(gpu, dtype):
             )
             assert config.shared_bytes <= gpu.shared_bytes
             assert (config.kernel != "simple") == tensor_cores
-            assert (config.kernel == "wgmma") == (tensor_cores and gpu.capability == (9, 0))
+            if dtype != "float32" or max(dim, dim_v) <= 128:
+                assert (config.kernel == "wgmma") == (tensor_cores and gpu.capability == (9, 0))
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,20 @@ def test_mma(backend, mma, dtype):
     np.testing.assert_array_equal(result, pairs(c + a @ b, [(0, 0), (8, 0)]))
 
 
+def test_mma_rounds_its_sum_toward_zero(backend):
+    """The one product is three quarters of the last place of c."""
+    a, b, c = np.zeros((16, 16)), np.zeros((16, 8)), np.ones((16, 8))
+    a[:, 0], b[0], c[8:], a[8:, 0] = 3 * 2.0**-25, 1, -1, -3 * 2.0**-25
+    operands = (
+        pairs(a, [(0, 0), (8, 0), (0, 8), (8, 8)]).astype(bfloat16),
+        pairs(b.T, [(0, 0), (0, 8)]).astype(bfloat16),
+        pairs(c, [(0, 0), (8, 0)]).astype(np.float32),
+    )
+    source = np.hstack([x.view(np.uint32) for x in operands])
+    result = probe(backend, mma_kernel, Probe(function=ampere.mma_bfloat16), source, (32, 4))
+    assert_same_bits(result.view(np.float32), operands[2])
+
+
 def pack_kernel(config: Probe, arrays: Arrays):
     values = reinterpret(ptr(arrays.source, 2 * thread_index()), np.float32)
     arrays.target[thread_index()] = config.function(values[0], values[1])
@@ -86,6 +100,40 @@ def test_pack(backend, pack, dtype):
     assert np.isnan(result[9].astype(float))
     with np.errstate(over="ignore"):
         assert_same_bits(np.delete(result, 9), np.delete(values, 9).astype(dtype))
+
+
+def test_pack_toward_zero(backend):
+    values = RNG(0).standard_normal(64).astype(np.float32)
+    values[:4] = np.finfo(np.float32).max, -np.inf, -0.0, 1e-39
+    config = Probe(function=ampere.pack_bfloat16_toward_zero)
+    result = probe(backend, pack_kernel, config, values, 32)
+    assert_same_bits(result.view(np.uint16), values.view(np.uint16)[1::2])
+
+
+def fma_kernel(config: Probe, arrays: Arrays):
+    words = ptr(arrays.source, 3 * thread_index())
+    arrays.target[thread_index()] = config.function(words[0], words[1], words[2])
+
+
+@pytest.mark.parametrize(
+    ("fma", "dtype"), [(ampere.fma_float16, np.float16), (ampere.fma_bfloat16, bfloat16)]
+)
+def test_fma_of_pairs(backend, fma, dtype):
+    values = RNG(0).standard_normal((32, 3, 2)).astype(dtype)
+    values[0, :, 0] = ml_dtypes.finfo(dtype).smallest_subnormal, 256, 0  # it is not flushed
+    result = probe(backend, fma_kernel, Probe(function=fma), values.view(np.uint32), 32)
+    a, b, c = values.astype(float).swapaxes(0, 1)
+    assert_same_bits(result.view(dtype), (a * b + c).astype(dtype).ravel())
+
+
+def prmt_kernel(config: Probe, arrays: Arrays):
+    arrays.target[thread_index()] = ampere.prmt(0xF1827304, arrays.source[thread_index()])
+
+
+def test_prmt(backend):
+    selectors = np.resize(np.array([0x3210, 0x0123, 0xBA98, 0xA280], np.uint32), 32)
+    result = probe(backend, prmt_kernel, Probe(), selectors, 32)
+    assert result[:4].tolist() == [0xF1827304, 0x047382F1, 0xFFFF0000, 0xFF820004]
 
 
 def ldmatrix_kernel(config: Probe, arrays: Arrays):

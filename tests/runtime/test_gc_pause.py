@@ -5,11 +5,11 @@ import pytest
 
 from numba_fa import KernelConfig
 from numba_fa.plan.families import FAMILIES
-from numba_fa.plan.tiles import specialise
 from numba_fa.runtime.gc_pause import collector_pause
 from numba_fa.spec.features import Features
 
 from ..gpus import GPUS
+from ..support.planning import specialise
 
 
 class Graph:

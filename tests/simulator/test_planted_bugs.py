@@ -102,7 +102,7 @@ BUGS = {
     ),
     "a tile past the end of shared memory": Bug(
         MMA,
-        ("forward_mma.py", "k_tile.end(), config.block_q", "k_tile.end(), 2 * config.block_q"),
+        ("forward_mma.py", "k.end(), config.block_q", "k.end(), 2 * config.block_q"),
         r"out of bounds: 16 bytes at offset 4\d\d\d of shared memory \(4096 bytes\)",
         "cp_async(",
     ),

@@ -3,7 +3,10 @@
 import pytest
 
 from numba_fa.engine.program import forget_programs
+from numba_fa.plan import passes, tiles
+from numba_fa.plan.families.family import Problem
 from numba_fa.simulator import launcher as simulator
+from numba_fa.spec.element import Elements
 
 
 class _PlannedError(Exception):
@@ -27,3 +30,11 @@ def plan_of(call, gpu):
 
 def launches_of(call, gpu):
     return plan_of(call, gpu)[0]
+
+
+def specialise(config, gpu, dtype, *dims_and_features):
+    return tiles.specialise(config, gpu, Problem(Elements(dtype), *dims_and_features))
+
+
+def plan_passes(config, gpu, dtype, dims, features, may_add_dq):
+    return passes.plan_passes(config, gpu, Problem(Elements(dtype), *dims, features), may_add_dq)

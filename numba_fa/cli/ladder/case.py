@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import LADDER, reference
+from ...plan.families.family import Problem
 from ...plan.tiles import specialise
+from ...spec.element import Elements
 from ...spec.features import Features
 from ...spec.gpu import Gpu
 from ...spec.layout import numpy_dtype
@@ -23,11 +25,10 @@ class LadderCase(NamedTuple):
     def steps(self, names: Iterable[str], gpu: Gpu) -> tuple[Steps, list[str]]:
         """Return the steps that run on `gpu`, and the reasons why the others do not."""
         steps, reasons, features = {}, [], Features(causal=self.causal)
+        problem = Problem(Elements(self.dtype), self.head_dim, self.head_dim, features)
         for name in names:
             try:
-                steps[name] = specialise(
-                    LADDER[name], gpu, self.dtype, self.head_dim, self.head_dim, features
-                )
+                steps[name] = specialise(LADDER[name], gpu, problem)
             except ValueError as error:
                 reasons.append(f'Left out "{name}": {str(error).removeprefix("config: ")}')
         return steps, reasons

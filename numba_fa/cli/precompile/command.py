@@ -8,7 +8,7 @@ from typing import Any
 
 from ...compiler.cubin_cache import cache_folder
 from ...compiler.cubins import KernelSpec
-from ...plan.checks import MAX_HEAD_DIM
+from ...plan.checks import MAX_HEAD_DIM, MAX_HEAD_DIM_V
 from ...plan.families import FAMILIES
 from ...runtime.availability import why_no_gpu
 from ...spec.element import ITEM_BYTES
@@ -46,7 +46,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add_list(
         "features",
         f"each what one call uses, joined by commas: {', '.join(feature_names.NAMES)}. "
-        "The last four may name their dtype, as in sinks:float32",
+        "Those from bias on may name their dtype, as in sinks:float32",
         metavar="SET",
     )
     add_flag("--causal", "add causal to every SET")
@@ -84,7 +84,10 @@ def run(*, arch: list[str] | None, jobs: int | None, dry_run: bool, **options: A
 def _plan(workload: Workload, gpu: Gpu) -> list[KernelSpec]:
     try:
         return kernels_for(workload, gpu)
-    except ValueError as error:  # its advice is about a config, which this command does not take
+    except (
+        TypeError,
+        ValueError,
+    ) as error:  # its advice is about a config, which this command does not take
         reason = str(error).removeprefix("config: ").partition("; use ")[0]
         options = {
             "arch": gpu.architecture,
@@ -170,10 +173,11 @@ def _possible_calls(forms: list[str], sets: list[FeatureSet]) -> list[tuple[str,
 def _parse_head_dims(text: str) -> tuple[int, int]:
     if match := re.fullmatch("([0-9]+)(?::([0-9]+))?", text):
         dims = int(match[1]), int(match[2] or match[1])
-        if 1 <= min(dims) <= max(dims) <= MAX_HEAD_DIM:
+        if 1 <= dims[0] <= MAX_HEAD_DIM and 1 <= dims[1] <= MAX_HEAD_DIM_V:
             return dims
     raise ValueError(
-        f"--head-dim has {text!r}; use 1 to {MAX_HEAD_DIM}, or Q's and V's as in 192:128"
+        f"--head-dim has {text!r}; use 1 to {MAX_HEAD_DIM_V}, or Q's and V's as in 192:128, where "
+        f"Q's may reach {MAX_HEAD_DIM}"
     )
 
 

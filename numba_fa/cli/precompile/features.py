@@ -1,11 +1,12 @@
 """The sets of features that `--features` names."""
 
-from ...spec.element import ITEM_BYTES
+from ...spec.tensors import FLOATS, SCALES
 
 NO_FEATURES = "none"
-FLOAT_ARRAYS = "bias", "alibi", "sinks", "rotary"
+FLOAT_ARRAYS = "bias", "alibi", "sinks", "rotary", *SCALES, "out"
 _MASKS = "causal", "window", "left_window", "key_range", "mask", "tree_mask"
-NAMES = *_MASKS, "softcap", "dropout", "batch_invariant", *FLOAT_ARRAYS
+_TYPES = "tf32", "fp8_kv", "scaled", "latent"
+NAMES = *_MASKS, "softcap", "dropout", "batch_invariant", *_TYPES, *FLOAT_ARRAYS
 
 
 class FeatureSet(frozenset[str]):
@@ -42,8 +43,8 @@ def _check_feature(word: str) -> None:
             f"--features has {name!r}; use {NO_FEATURES} alone, or join with commas any of "
             f"{', '.join(NAMES)}"
         )
-    if colon and not (name in FLOAT_ARRAYS and dtype in ITEM_BYTES):
+    if colon and not (name in FLOAT_ARRAYS and dtype in FLOATS):
         raise ValueError(
             f"--features has {word!r}; only {', '.join(FLOAT_ARRAYS)} take a dtype, "
-            f"which is one of {', '.join(ITEM_BYTES)}"
+            f"which is one of {', '.join(FLOATS)}"
         )

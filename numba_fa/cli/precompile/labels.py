@@ -8,7 +8,7 @@ from ...compiler.cubins import KernelSpec
 from ...spec.element import Element
 
 # The rest of the line implies these settings.
-_IMPLIED = ("kernel", "warps", "optimized_softmax", "adds_chunks")
+_IMPLIED = ("kernel", "warps", "optimized_softmax", "adds_chunks", "eager_load_blocks")
 
 
 def label(spec: KernelSpec) -> str:

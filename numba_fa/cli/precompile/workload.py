@@ -4,11 +4,13 @@ from typing import Any, NamedTuple
 
 from ...engine.call import describe_call
 from ...plan.buffers import SizedCall, ceil_div
+from ...plan.forward import with_v_in_k
 from ...plan.operations import check_call
 from ...spec.call import Operation, for_training
+from ...spec.element import FLOAT8
 from ...spec.kernel_config import KernelConfig
 from ...spec.layout import Layout
-from ...spec.tensors import FLOATS, TENSORS
+from ...spec.tensors import SCALES, TENSORS
 from .features import FeatureSet
 
 TRAINED_FORMS, CACHED_FORMS = ("dense", "varlen"), ("kvcache", "paged")
@@ -27,7 +29,7 @@ _FORM_INPUTS = {
     "kvcache": ("q", "k_cache", "v_cache", "cache_seqlens"),
     "paged": ("q", "k_cache", "v_cache", "cache_seqlens", "block_table"),
 }
-_FEATURE_INPUTS = [(x, x) for x in ("key_range", "mask", "tree_mask", "bias", "sinks")]
+_FEATURE_INPUTS = [(x, x) for x in ("key_range", "mask", "tree_mask", "bias", "sinks", *SCALES)]
 _FEATURE_INPUTS += [("alibi", "alibi_slopes"), ("dropout", "seed")]
 _FEATURE_INPUTS += [("rotary", "rotary_cos"), ("rotary", "rotary_sin")]
 
@@ -65,6 +67,8 @@ class Workload(NamedTuple):
         dtypes = dict.fromkeys(_FORM_INPUTS[self.form] + appended + starts, "")
         given = self.features.dtypes
         dtypes |= {name: given[x] for x, name in _FEATURE_INPUTS if x in given}
+        if "fp8_kv" in given:  # a cache's new tokens keep q's dtype
+            dtypes |= dict.fromkeys(_FORM_INPUTS[self.form][1:3], FLOAT8)
         return self._checked("forward", dtypes, sample, self._options(sample) | options, learnt)
 
     @property
@@ -86,7 +90,11 @@ class Workload(NamedTuple):
         layouts = [self._layout(name, dtype, sample) for name, dtype in dtypes.items()]
         types = tuple((x.dtype, len(x.shape)) for x in layouts)
         spec, scalars = describe_call(operation, (*dtypes,), types, (*options,), *options.values())
-        return check_call(for_training(spec, learnt) if learnt else spec, scalars, layouts)
+        spec = for_training(spec, learnt) if learnt else spec
+        if "latent" in self.features.dtypes and operation == "forward":
+            layouts[2] = layouts[2]._replace(strides=layouts[1].strides)
+            spec = with_v_in_k(spec, layouts)
+        return check_call(spec, scalars, layouts)
 
     def _layout(self, name: str, dtype: str, sample: Sample) -> Layout:
         """Return a typical layout for an input, from the axes and dtypes in its table entry."""
@@ -109,8 +117,10 @@ class Workload(NamedTuple):
             shape[:2] = batch * pages, sample.page_size
         if argument.has_head_dim and self._has_packed_queries and not name.endswith("_cache"):
             shape[:2] = [shape[0] * shape[1]]
-        usual = self.dtype if argument.dtypes == FLOATS else argument.dtypes[0]
-        dtype = dtype or ("float32" if name == "alibi_slopes" else usual)
+        is_float = "float64" in argument.dtypes
+        usual = self.dtype if is_float else argument.dtypes[0]
+        usual = "bfloat16" if usual not in argument.dtypes else usual  # beside an fp8 q
+        dtype = dtype or ("float32" if name in ("alibi_slopes", *SCALES) else usual)
         layout = Layout.contiguous(
             (tokens, 1) if name in ("mask", "bias") else shape, dtype, _DEVICE
         )
@@ -131,6 +141,9 @@ class Workload(NamedTuple):
             "max_seqlen_k": sample.keys if self.form == "varlen" else None,
             "num_splits": None if "batch_invariant" in names else sample.num_splits,
             "batch_invariant": "batch_invariant" in names,
+            "k_scale": 2.0 if "scaled" in names else None,
+            "out_dtype": (self.features.dtypes["out"] or "float32") if "out" in names else None,
+            "precision": "tf32" if "tf32" in names else None,
         }
 
 

@@ -114,6 +114,16 @@ def _reciprocal(builder: Any, x: Any) -> Any:
     return builder.fdiv(x.type(1), x)
 
 
+@emits(arithmetic.as_bits, types.uint32(types.float32))
+def _as_bits(builder: Any, x: Any) -> Any:
+    return builder.bitcast(x, _I32)
+
+
+@emits(arithmetic.as_float, types.float32(types.uint32))
+def _as_float(builder: Any, bits: Any) -> Any:
+    return builder.bitcast(bits, _F32)
+
+
 @emits(arithmetic.from_float16, types.float32(types.uint16))
 def from_float16(builder: Any, bits: Any) -> Any:
     return call_named(builder, "__nv_half2float", _F32, bits)

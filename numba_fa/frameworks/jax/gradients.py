@@ -49,7 +49,8 @@ def _gradients(static: Static, saved: Any, cotangents: Sequence[Any]) -> tuple[A
         return _of_merge(arrays, dout, dlse, static.spec.heads_first)
     _check_wanted(static.spec, wanted)
     spec = backward_of(for_training(static.spec, tuple(wanted)), dlse is not None)
-    more = dout, *results, *[dlse] * (dlse is not None)
+    dtype = arrays[0].dtype  # the kernels take dout and out in q's, whatever `out_dtype` was
+    more = dout.astype(dtype), results[0].astype(dtype), results[1], *[dlse] * (dlse is not None)
     made = differentiable(Static(spec, static.scalars), *arrays, *more)
     gradients = dict(zip(spec.results, made, strict=True))
     return tuple(gradients.get(f"d{name}") for name in static.spec.inputs)
@@ -63,13 +64,13 @@ def _check_wanted(spec: Spec, wanted: Container[str]) -> None:
                 "attention and attention_varlen, and for merge_attention; pass it through "
                 "jax.lax.stop_gradient"
             )
-    check_differentiable(spec.features)
+    check_differentiable(spec)
 
 
 def _of_merge(parts: Sequence[Any], dout: Any, dlse: Any, heads_first: bool) -> tuple[Any, ...]:
     """Return a merge's gradients. It is a softmax over the lses, applied to the outputs."""
     outs, lses = jnp.stack(parts[: len(parts) // 2]), jnp.stack(parts[len(parts) // 2 :])
-    real = jnp.float64 if dout.dtype == jnp.float64 else jnp.float32
+    real = jnp.float64 if outs.dtype == jnp.float64 else jnp.float32
 
     def other_order(x: Any) -> Any:
         """Turn the axes of an lse into those of an output's rows, or back."""
@@ -83,7 +84,7 @@ def _of_merge(parts: Sequence[Any], dout: Any, dlse: Any, heads_first: bool) -> 
     if dlse is not None:
         dlses += dlse.astype(real)[None]
     douts = other_order(weights)[..., None] * dout.astype(real)[None]
-    return *douts.astype(dout.dtype), *(weights * dlses).astype(jnp.float32)
+    return *douts.astype(outs.dtype), *(weights * dlses).astype(jnp.float32)
 
 
 _with_rules.defvjp(_run_and_save, _gradients, symbolic_zeros=True)

@@ -82,4 +82,4 @@ def _check_recordable(spec: Spec, wanted: tuple[str, ...], refused: str | None) 
             f"{refused} was given, but autograd is recording this call, and would not know of it; "
             "leave it out"
         )
-    check_differentiable(spec.features)
+    check_differentiable(spec)

@@ -68,7 +68,7 @@ def _can_encode(value: Any) -> bool:
         return all(_can_encode(x) for x in value)
     if isinstance(value, str):
         return value.isidentifier()  # so it needs no escaping, and is no placeholder
-    return value is None or isinstance(value, (*_INTEGERS, *_REALS, KernelConfig))
+    return value is None or isinstance(value, (*_INTEGERS, *_REALS, KernelConfig, torch.dtype))
 
 
 def encode(names: list[str], options: dict[str, Any]) -> Encoded:
@@ -94,6 +94,8 @@ def _encode(value: Any, integers: list[int], reals: list[float]) -> str:
         return "[" + ", ".join([_encode(x, integers, reals) for x in value]) + "]"
     if value is None or isinstance(value, bool):
         return "null" if value is None else "true" if value else "false"
+    if isinstance(value, torch.dtype):
+        value = str(value).removeprefix("torch.")
     if isinstance(value, str):
         return f'"{value}"'
     numbers: list[Any] = integers if _is_integer(value) else reals

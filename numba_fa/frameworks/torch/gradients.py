@@ -20,7 +20,10 @@ def backward_tensors(ctx: Any, dout: Any, dlse: Any) -> dict[str, Any]:
     tensors = dict(zip(ctx.names, saved, strict=True))
     if ctx.seed is not None:
         tensors["seed"] = ctx.seed
-    tensors |= {"dout": torch.zeros_like(out) if dout is None else dout, "out": out, "lse": lse}
+    dout = torch.zeros_like(out) if dout is None else dout
+    if out.dtype != saved[0].dtype:  # the kernels take both in q's dtype
+        dout, out = dout.to(saved[0].dtype), out.to(saved[0].dtype)
+    tensors |= {"dout": dout, "out": out, "lse": lse}
     return tensors if dlse is None else tensors | {"dlse": dlse}
 
 
@@ -33,7 +36,7 @@ def merge_gradients(ctx: Any, dout: Any, dlse: Any) -> list[Any]:
     """A merge is a softmax over the parts' lses, applied to their outputs."""
     parts = ctx.saved_tensors
     outs, lses = torch.stack(parts[: len(parts) // 2]), torch.stack(parts[len(parts) // 2 :])
-    real = torch.promote_types(dout.dtype, torch.float32)
+    real = torch.promote_types(outs.dtype, torch.float32)
 
     def other_order(x: Any) -> Any:
         """Turn the axes of an lse into those of an output's rows, or back."""
@@ -44,4 +47,4 @@ def merge_gradients(ctx: Any, dout: Any, dlse: Any) -> list[Any]:
     dweights = other_order((outs.to(real) * dout.to(real)).sum(-1)).masked_fill(is_empty, 0)
     dlses = weights * (dweights - (weights * dweights).sum(0) + dlse)
     douts = other_order(weights)[..., None] * dout
-    return [*douts.to(dout.dtype).unbind(), *dlses.float().unbind()]
+    return [*douts.to(outs.dtype).unbind(), *dlses.float().unbind()]

@@ -128,7 +128,8 @@ def _outline(operation: Operation, tensors: Named, options: Named) -> Call:
     """Return the call without its numbers, which may be symbols, and shape no result."""
     if "key" not in options:
         flags = {name: x for name, x in options.items() if name.startswith("return_") and x is True}
-        options = flags | {"layout": "bhsd" if options.get("layout") == "bhsd" else "bshd"}
+        layout = "bhsd" if options.get("layout") == "bhsd" else "bshd"
+        options = flags | {"layout": layout, "out_dtype": options.get("out_dtype")}
     return _call_of(operation, dict(tensors), options)
 
 
@@ -173,7 +174,7 @@ def _gradients(ctx: Any, dout: Any, dlse: Any) -> tuple[Any, ...]:
         made = call_opaque_operator(Call(spec, tensors, ctx.opaque.scalars))
     else:
         kernel = (options["config"] or {}).get("kernel")
-        options |= {f"return_d{name}": True for name in optional}
+        options |= {f"return_d{name}": True for name in optional} | {"out_dtype": None}
         options["config"] = calls.backward_config(KernelConfig(kernel))
         made = call_operator("backward", tensors, options)
     names = ["dq", "dk", "dv", *(f"d{name}" for name in optional)]

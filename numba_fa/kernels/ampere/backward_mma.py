@@ -15,6 +15,7 @@ from ..backward.derivatives import Derivatives
 from ..backward.keyless import clear_keyless_queries
 from ..backward.params import BackwardParams
 from ..backward.tasks import held_span, initial_gradient
+from ..common.fragments import first_row_of_warp
 from .backward_tiles import lay_out_tiles
 from .mma_dq import add_dq
 from .mma_products import add_product, add_product_transposed, query_operand
@@ -28,7 +29,7 @@ def attention_backward(config: AmpereBackward, params: BackwardParams) -> None:
     if task.first_query >= task.sequence.tokens:
         return
     span, walk = held_span(config, task), params.walk(config, task)
-    warp_row = thread_index() // 32 * config.warp_rows
+    warp_row = first_row_of_warp(config, thread_index() // 32)
     first_row = task.first_query + warp_row
 
     held, stages = lay_out_tiles(config, params, walk)

@@ -36,7 +36,7 @@ class Stages(NamedTuple):
 
     def shared_ds(self, stage: int) -> SharedTile:
         config, start = self.config, self.tiles(stage).ov.end()
-        return shared_tile(config, config.element, start, config.block_q, config.block_k)
+        return shared_tile(config, config.operand, start, config.block_q, config.block_k)
 
     def stats(self, stage: int) -> Pointer:
         return reinterpret(ptr(self.tiles(stage).ov.end(), self.config.ds_values), np.float32)
@@ -63,9 +63,9 @@ class Stages(NamedTuple):
         tiles.qk.start_load(arrays.qk.rows(config.element, self.walk.span(step)), step.column)
         tiles.ov.start_load(arrays.ov.rows(config.element, self.walk.span(step)), step.column)
         if config.transposed:
-            source = reinterpret(self.params.stats_of(self.walk, step), config.element.storage)
-            target = reinterpret(self.stats(stage), config.element.storage)
-            values = config.element.chunk_values
+            source = reinterpret(self.params.stats_of(self.walk, step), config.operand.storage)
+            target = reinterpret(self.stats(stage), config.operand.storage)
+            values = config.operand.chunk_values
             for first in unroll(range(0, config.stat_values, values * config.threads)):
                 offset = first + values * thread_index()
                 if offset < config.stat_values:
@@ -82,15 +82,15 @@ def lay_out_tiles(
     A pass that makes only dV does not hold V. It uses that tile only to stage its result, in K's
     place.
     """
-    start = shared_memory(config.element.storage)
+    start = shared_memory(config.operand.storage)
     held = _tiles(config, start, config.block_q)
     if not config.makes_d_qk:
-        dv = shared_tile(config.ov, config.element, start, config.block_q, config.head_dim_v)
+        dv = shared_tile(config.ov, config.operand, start, config.block_q, config.head_dim_v)
         held = Tiles(held.qk, dv)
     return held, Stages(config, params, walk, ptr(start, config.held_values))
 
 
 @device
 def _tiles(config: AmpereBackward, start: Pointer, rows: int) -> Tiles:
-    qk = shared_tile(config.qk, config.element, start, rows, config.head_dim)
-    return Tiles(qk, shared_tile(config.ov, config.element, qk.end(), rows, config.head_dim_v))
+    qk = shared_tile(config.qk, config.operand, start, rows, config.head_dim)
+    return Tiles(qk, shared_tile(config.ov, config.operand, qk.end(), rows, config.head_dim_v))

@@ -8,13 +8,16 @@ can be switched off in the config. The functions that this loop calls read those
 import numpy as np
 
 from ...language.arithmetic import MINUS_INFINITY, ONE, ZERO
+from ...language.declarations import device
 from ...language.memory import registers
 from ...language.threads import block_index, shared_memory, thread_index
 from ...spec.ampere import AmpereSpecialisation
 from ..common.forward_params import ForwardParams
+from ..common.fragments import first_row_of_warp
 from ..common.page_lookups import LANE_KEYS
-from ..common.shared_tiles import shared_tile
+from ..common.shared_tiles import SharedTile, shared_tile
 from ..common.softmax import OnlineSoftmax
+from .float8_products import restore_columns
 from .key_walk import KeyWalk
 from .mma_products import add_product, add_product_transposed, query_operand
 from .staged_store import store_output
@@ -25,16 +28,12 @@ def attention_forward(config: AmpereSpecialisation, params: ForwardParams) -> No
         return
     task = params.task(config, block_index())
     q, k, v, out = params.matrices(config, task)
-    warp_row = thread_index() // 32 * config.warp_rows
+    warp_row = first_row_of_warp(config, thread_index() // 32)
     warp_query = task.first_query + warp_row
     key_start, key_end = params.mask.key_span(config, task)
 
-    shared = shared_memory(v.element.storage)  # V comes first; O later replaces K and Q
-    v_tile = shared_tile(config, v.element, shared, config.block_k, config.head_dim_v)
-    k_tile = shared_tile(config, k.element, v_tile.end(), config.block_k, config.head_dim)
-    q_tile = shared_tile(config, q.element, k_tile.end(), config.block_q, config.head_dim)
-    out_tile = shared_tile(config, out.element, v_tile.end(), config.block_q, config.head_dim_v)
-    pages = params.lookups(config, task, config.warps, registers((2, LANE_KEYS), np.int32(0)))
+    q_tile, k_tile, v_tile, out_tile = _lay_out_tiles(config)
+    pages = params.lookups(config, task, config.all_warps, registers((2, LANE_KEYS), np.int32(0)))
     k, v = pages.applied_to(k), pages.applied_to(v)
     walk = KeyWalk(config, k, v, k_tile, v_tile, pages, params.mask, task, key_start, key_end)
     q_slots = registers((config.q_slots, 2, 2), np.uint32(0))
@@ -72,9 +71,24 @@ def attention_forward(config: AmpereSpecialisation, params: ForwardParams) -> No
         add_product(config, acc, scores, v_tile)  # O += P V
         key = following
 
+    if config.kv_element.is_float8:
+        restore_columns(acc)
+    params.scoring.descale_output(config, acc, task)
     if params.store_if_split(softmax, acc, task, warp_query):
         return
     softmax.normalise(acc)  # O = O / l
     params.scoring.rescale_for_dropout(config, acc)
     store_output(config, out, warp_query, acc, out_tile, warp_row)
     params.lse.store(config, softmax, task, warp_query)
+
+
+@device
+def _lay_out_tiles(config: AmpereSpecialisation) -> tuple[SharedTile, ...]:
+    """Return the tiles of Q, K, V and O. V comes first in memory, and O later replaces K and Q."""
+    kv, start = config.kv_tile_element, shared_memory(config.kv_tile_element.storage)
+    v = shared_tile(config, kv, start, config.block_k, config.head_dim_v)
+    start = start if config.shares_kv else v.end()
+    k = shared_tile(config, kv, start, config.block_k, config.head_dim)
+    q = shared_tile(config, config.operand, k.end(), config.block_q, config.head_dim)
+    out = shared_tile(config, config.out_element, start, config.block_q, config.head_dim_v)
+    return q, k, k if config.shares_kv else v, out

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ...language.arithmetic import int32
 from ...language.declarations import struct
+from ...language.threads import sync_block
 from ...spec.ampere import AmpereSpecialisation
 from ..common.mask import Mask
 from ..common.matrices import Matrix
@@ -17,7 +18,7 @@ class KeyWalk(NamedTuple):
     """K and V have one tile each. Between a step's two barriers, only one tile is in use.
 
     With `eager_load_blocks`, the other tile is filled meanwhile. Otherwise each tile is fetched
-    when it is needed.
+    when it is needed. So is the one tile of a config that `shares_kv`.
     """
 
     config: AmpereSpecialisation
@@ -66,6 +67,8 @@ class KeyWalk(NamedTuple):
             self.k_tile.start_load(self.k, key)
 
     def wait_for_k(self, key: int) -> None:
+        if self.config.shares_kv:
+            sync_block()  # every warp has finished with the old V
         if not self.config.eager_load_blocks:
             self.k_tile.start_load(self.k, key)
         self.k_tile.wait()  # K has arrived, and every warp has finished with the old V
@@ -73,9 +76,10 @@ class KeyWalk(NamedTuple):
             self.v_tile.start_load(self.v, key)
 
     def wait_for_v(self, key: int, following: int) -> None:
-        if not self.config.eager_load_blocks:
-            self.v_tile.start_load(self.v, key)
-        self.v_tile.wait()  # V has arrived, and every warp has finished with Q and K
+        if not self.config.shares_kv:
+            if not self.config.eager_load_blocks:
+                self.v_tile.start_load(self.v, key)
+            self.v_tile.wait()  # V has arrived, and every warp has finished with Q and K
         self._look_past(following)
         if self.config.eager_load_blocks and self.has(following):
             self.k_tile.start_load(self.k, following)

@@ -8,8 +8,11 @@ from ...language.memory import ptr, registers
 from ...language.threads import thread_index
 from ...language.types import Registers
 from ...spec.ampere import AmpereSpecialisation
+from ..common.fragments import first_column_of_warp
 from ..common.shared_tiles import SharedTile
+from .float8_products import add_float8_product, add_float8_product_transposed
 from .operands import Operand
+from .split_products import add_split_product, add_split_product_transposed
 
 
 @device
@@ -28,6 +31,10 @@ def add_product_transposed(
     config: AmpereSpecialisation, c: Registers, a: Operand, k: SharedTile
 ) -> None:
     """Add a @ k.T to the fragments `c`."""
+    if config.splits_operands:
+        return add_split_product_transposed(config, c, a, k)
+    if k.element.is_float8:
+        return add_float8_product_transposed(config, c, a.tile, k)
     lane, slots = thread_index() % 32, registers((config.k_slots, 2, 2), np.uint32(0))
     shape = config.k_batch, config.qk_steps, config.pv_steps
     b = Operand(config, k, slots, *shape, False, False, lane % 8 + lane // 16 * 8, lane // 8 % 2)
@@ -44,6 +51,12 @@ def add_product_transposed(
 @device
 def add_product(config: AmpereSpecialisation, c: Registers, p: Registers, v: SharedTile) -> None:
     """Add p @ v to the fragments `c`. `p` is held as fragments too."""
+    if config.splits_columns:
+        v = v.from_column(first_column_of_warp(config))
+    if config.splits_operands:
+        return add_split_product(config, c, p, v)
+    if config.kv_element.is_float8:
+        return add_float8_product(config, c, p, v)
     lane, slots = thread_index() % 32, registers((config.v_slots, 2, 2), np.uint32(0))
     shape = config.v_batch, config.pv_steps, config.out_tiles // 2
     b = Operand(config, v, slots, *shape, True, False, lane % 16, lane // 16)

@@ -4,13 +4,13 @@ import numpy as np
 
 from ...language.arithmetic import int32, unroll
 from ...language.declarations import device
-from ...language.memory import Pointer, ptr, registers, reinterpret
+from ...language.memory import ptr, registers, reinterpret
 from ...language.threads import sync_warp, thread_index
 from ...language.types import Registers
 from ...ptx.ampere import load_shared_chunk, store_global_chunk
 from ...ptx.chunks import Chunk
 from ...spec.ampere import AmpereSpecialisation
-from ...spec.element import Element
+from ..common.direct_store import store_pairs
 from ..common.fragments import column_of, row_of
 from ..common.matrices import Matrix
 from ..common.shared_tiles import SharedTile
@@ -30,17 +30,12 @@ def store_output(
     A lane holds pairs of values, and stores of pairs fill half of each 32-byte sector. With
     `staged_output`, the pairs are gathered in the warp's rows of `tile`, and stored as chunks.
     """
-    if config.staged_output:
+    if config.stages_output:
         put_fragments(tile, tile_row, x)
         sync_warp()  # lanes read what other lanes wrote
         _copy_rows(tile, tile_row, out, row)
-        return
-    for m in range(x.shape[0]):
-        for n in unroll(range(x.shape[1])):
-            for r in range(2):
-                if int32(row + row_of(m, r)) < out.rows and n < config.head_dim_v // 8:
-                    pair = out.element.pack(x[m, n, r, 0], x[m, n, r, 1])
-                    _put_pair(out.element, out.at(int32(row + row_of(m, r)), 8 * n), pair)
+    else:
+        store_pairs(config, out, row, x)
 
 
 @device
@@ -51,12 +46,8 @@ def put_fragments(tile: SharedTile, tile_row: int, x: Registers) -> None:
             for r in range(2):
                 pair = tile.element.pack(x[m, n, r, 0], x[m, n, r, 1])
                 chunk = tile.at(16 * m + 8 * r, n, tile_row + row_of(0, 0), 0)
-                _put_pair(tile.element, chunk, pair)
-
-
-@device
-def _put_pair(element: Element, chunk: Pointer, pair: int) -> None:
-    reinterpret(ptr(reinterpret(chunk, element.storage), column_of(0, 0)), np.uint32)[0] = pair
+                place = ptr(reinterpret(chunk, tile.element.storage), column_of(0, 0))
+                reinterpret(place, np.uint32)[0] = pair
 
 
 @device

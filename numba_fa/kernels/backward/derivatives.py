@@ -9,10 +9,10 @@ from typing import NamedTuple
 from ...language.arithmetic import MINUS_INFINITY, ONE, ZERO, exp2, fma, unroll
 from ...language.declarations import struct
 from ...language.memory import Pointer
-from ...language.threads import any_lane
+from ...language.threads import any_lane, sync_block
 from ...language.types import Real, Registers
 from ...spec.backward import BackwardSpecialisation
-from ..common.fragments import Index, clear_row_if, index_of, scale_row, scale_rows
+from ..common.fragments import Index, clear_row_if, index_of, repeats_scores, scale_row, scale_rows
 from ..common.scale import LOG2_E
 from ..common.task import Task
 from .bases import WEIGHTS, LseCorrection
@@ -34,6 +34,8 @@ class Derivatives(NamedTuple):
     def begin(self, task: Task) -> None:
         if not self.config.transposed:
             self._lse_correction().load_rows(task)
+            if self.config.splits_columns:
+                sync_block()  # both warps of a row have read what `finish` overwrites
 
     def block(self, task: Task, column: int, stats: Pointer, may_be_rare: bool) -> Block:
         """Describe the block of scores from `column` on. All lanes agree on whether it is rare."""
@@ -86,7 +88,7 @@ class Derivatives(NamedTuple):
                 gradient = gradient * self.mod_slopes[at] if weight else ZERO
             gradients[at] = gradient
 
-        if config.adds_dbias:
+        if config.adds_dbias and not repeats_scores(config):
             params.bias_sums.add(config, gradients, block.task, corner)
         if config.softcapped:
             for i in unroll(range(weights.size)):

@@ -11,7 +11,7 @@ from ...language.memory import Pointer, ptr
 from ...language.threads import block_index, thread_index
 from ...language.types import Int32, Registers, TotalPointer
 from ...spec.backward import BackwardSpecialisation
-from ..common.fragments import column_of, index_of, row_of
+from ..common.fragments import column_of, first_column_of_warp, index_of, row_of
 from ..common.matrices import Tensor
 from ..common.task import Task
 from .finish import SumConfig
@@ -35,7 +35,8 @@ class KeySums(NamedTuple):
         start = task.sequence.q_start if config.varlen else task.batch * self.keys
         for i in unroll(range(x.size)):
             m, n, r, c = index_of(x, i)
-            row, column = int32(first_row + row_of(m, r)), column_of(n, c)
+            row = int32(first_row + row_of(m, r))
+            column = first_column_of_warp(config) + column_of(n, c)
             if row < task.sequence.tokens and column < config.head_dim_v:
                 self.at(start + row, part, config.head_dim_v)[column] = x[m, n, r, c]
 

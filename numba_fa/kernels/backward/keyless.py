@@ -27,7 +27,7 @@ def clear_keyless_queries(
         has_any |= _is_keyless(config, block, first + thread_index() % 32)
     if not any_lane(has_any):
         return False
-    for first in range(0, config.block_k, 32 * config.warps):
+    for first in range(0, config.block_k, 32 * config.all_warps):
         if _is_keyless(config, block, first + thread_index()):
             q_tile.clear_row(first + thread_index())
             dout_tile.clear_row(first + thread_index())

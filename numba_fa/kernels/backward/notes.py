@@ -4,7 +4,7 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from ...language.arithmetic import INFINITY, MINUS_INFINITY, ZERO, divide, int32, unroll
+from ...language.arithmetic import INFINITY, MINUS_INFINITY, ZERO, as_float, divide, int32, unroll
 from ...language.declarations import device, struct
 from ...language.memory import Pointer, ptr, registers, reinterpret
 from ...language.threads import any_lane, block_index, thread_index
@@ -229,7 +229,7 @@ def _dot(config: BackwardSpecialisation, a: StridedMatrix, b: StridedMatrix, row
             load_global_chunk(ptr(x), reinterpret(a.at(row, column), Chunk), exists)
             load_global_chunk(ptr(y), reinterpret(b.at(row, column), Chunk), exists)
             for i in unroll(range(values)):
-                total += _unpack(a.element, x, i) * _unpack(b.element, y, i)
+                total += config.total(_unpack(a.element, x, i)) * _unpack(b.element, y, i)
     elif row < a.rows:
         for column in range(lane, config.head_dim_v, 8):
             left = config.total(a.element.widen(a.at(row, column)[0]))
@@ -249,6 +249,8 @@ def _magnitude(config: BackwardSpecialisation, matrix: StridedMatrix, row: int) 
 @device
 def _unpack(element: Element, words: Registers, i: int) -> Real:
     """Return value `i` of the chunk that four registers hold."""
+    if not element.is_operand:
+        return as_float(words[i])
     bits, per_word = 8 * element.bytes, element.chunk_values // 4
     word = int(words[i // per_word]) >> i % per_word * bits
     return element.widen(element.storage(word & (1 << bits) - 1))

@@ -20,8 +20,27 @@ from ...language.declarations import device
 from ...language.threads import any_lane, from_lane_xor, thread_index
 from ...language.types import Real, Registers
 from ...spec.specialisation import Specialisation
+from .conversion import split_pair
 
 Index = tuple[int, int, int, int]  # (m, n, r, c)
+
+
+@device
+def first_row_of_warp(config: Specialisation, warp: int) -> int:
+    """Return where a warp's rows start among the block's."""
+    return (warp % config.warps if config.splits_columns else warp) * config.warp_rows
+
+
+@device
+def repeats_scores(config: Specialisation) -> bool:
+    """Return whether the warp is in the second column group, so that another has its scores."""
+    return config.splits_columns and thread_index() >= 32 * config.warps
+
+
+@device
+def first_column_of_warp(config: Specialisation) -> int:
+    """Return where the warp's columns of the output start."""
+    return config.second_column if repeats_scores(config) else 0
 
 
 @device
@@ -104,4 +123,15 @@ def round_to_operand(config: Specialisation, a: Registers, x: Registers) -> None
     """Round 16 rows `x` into `a`. Each two neighbouring tiles become one left operand."""
     for n in unroll(range(x.shape[1])):
         for r in range(2):
-            a[n // 2, n % 2 * 2 + r] = config.kv_element.pack(x[0, n, r, 0], x[0, n, r, 1])
+            if config.splits_operands:
+                terms = split_pair(x[0, n, r, 0], x[0, n, r, 1])
+                for term in unroll(range(config.terms)):
+                    a[term * config.pv_steps + n // 2, n % 2 * 2 + r] = terms[term]
+            else:
+                a[n // 2, n % 2 * 2 + r] = config.operand.pack(x[0, n, r, 0], x[0, n, r, 1])
+
+
+@device
+def add_to(x: Registers, y: Registers) -> None:
+    for i in unroll(range(x.size)):
+        x[index_of(x, i)] += y[index_of(x, i)]

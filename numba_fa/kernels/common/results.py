@@ -8,7 +8,7 @@ from ...language.memory import Pointer, ptr, store_vector
 from ...language.threads import thread_index
 from ...language.types import Float32Pointer, Int32, Registers, TotalPointer
 from ...spec.specialisation import Specialisation
-from .fragments import column_of, row_of, sum_across_lanes
+from .fragments import column_of, first_column_of_warp, row_of, sum_across_lanes
 from .softmax import OnlineSoftmax
 from .task import Task
 
@@ -64,8 +64,9 @@ class Partials(NamedTuple):
                     head, token = task.head_and_token(config, query)
                     state = self.at(task.partial + head * task.sequence.tokens + token)
                     for n in unroll(range(acc.shape[1])):
-                        if column_of(n, 0) < config.head_dim_v:
+                        column = first_column_of_warp(config) + column_of(n, 0)
+                        if column < config.head_dim_v:
                             pair = acc[m, n, r, 0], acc[m, n, r, 1]
-                            store_vector(ptr(state, FIRST_COLUMN + column_of(n, 0)), pair)
+                            store_vector(ptr(state, FIRST_COLUMN + column), pair)
                     if thread_index() % 4 == 0:
                         store_vector(state, (softmax.row_max[m, r], total))

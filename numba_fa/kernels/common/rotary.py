@@ -8,6 +8,7 @@ from ...language.memory import registers
 from ...language.threads import thread_index
 from ...language.types import Int32, Real
 from ...spec.specialisation import Specialisation
+from .fragments import repeats_scores
 from .tables import Table
 from .task import Task
 
@@ -37,6 +38,8 @@ class Rotary(NamedTuple):
         self, config: Specialisation, tile: Any, tile_row: int, task: Task, first_query: int
     ) -> None:
         """Rotate the warp's rows of Q in shared memory, each at its diagonal key's position."""
+        if repeats_scores(config):
+            return
         angles = registers((_ROWS_AT_ONCE, 2), config.real(0))
         for first in range(0, min(config.warp_rows, task.queries() - first_query), _ROWS_AT_ONCE):
             for pair in range(thread_index() % 32, self.pairs, 32):

@@ -9,6 +9,7 @@ from ...language.types import Registers, When
 from ...spec.element import Element
 from ...spec.specialisation import Specialisation
 from .captures import DerivativeCaptures, ScoreCaptures
+from .descale import Descale
 from .dropout import Dropout
 from .faults import SCORE_MOD
 from .fragments import column_of, row_of, scale_rows
@@ -27,6 +28,7 @@ class Scoring(NamedTuple):
     derivative: Annotated[DerivativeCaptures, When(DerivativeCaptures, "score_mod_derivative")]
     sinks: Annotated[Table, When(Table, "sinks")]
     dropout: Annotated[Dropout, When(Dropout, "dropout")]
+    descale: Annotated[Descale, When(Descale, "scaled")]
 
     def apply(
         self,
@@ -40,6 +42,8 @@ class Scoring(NamedTuple):
 
         Return whether `score_mod` failed for any of them.
         """
+        if config.q_scale or config.k_scale:
+            scale_rows(scores, self.descale.of_scores(config, task.batch, task.kv_head))
         self.scale.prepare(config, scores)
         return self.modify(config, scores, scores, task, (first_query, first_key))
 
@@ -144,6 +148,11 @@ class Scoring(NamedTuple):
         """Divide the output by the probability that a weight is kept."""
         if config.dropout:
             scale_rows(out, self.dropout.gain)
+
+    def descale_output(self, config: Specialisation, out: Registers, task: Task) -> None:
+        """Multiply by V's factor. The queries after the last packed sequence have none."""
+        if config.scaled and task.sequence.end_key > 0:
+            scale_rows(out, self.descale.of_values(config, task.batch, task.kv_head))
 
     def add_sinks(
         self, config: Specialisation, softmax: OnlineSoftmax, task: Task, first_query: int

@@ -1,7 +1,8 @@
 """Lays out tiles in shared memory for the tensor cores.
 
 A *chunk* is the 16 bytes that one thread copies, or that one lane hands to `ldmatrix`. A tile is
-cut into *panels* of 8 or 4 chunks across, and stored panel after panel.
+cut into *panels* of 8 or 4 chunks across, and stored panel after panel. If the values are
+split into terms, each term has such a tile, and those follow one another.
 """
 
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from ...ptx.ampere import cp_async, cp_async_wait, load_global_chunk, store_shar
 from ...ptx.chunks import Chunk
 from ...spec.element import Element
 from ...spec.specialisation import Specialisation
+from .conversion import convert, load_raw, split_pair
 from .matrices import Matrix, has_row
 
 
@@ -31,8 +33,17 @@ class SharedTile(NamedTuple):
     panel_chunks: int
 
     def end(self) -> Pointer:
-        chunks = self.rows * self.panels * self.panel_chunks
-        return ptr(self.data, self.element.chunk_values * chunks)
+        return self.term(self.config.terms).data
+
+    def term(self, number: int) -> "SharedTile":
+        return self.from_column(
+            number * self.panels * self.panel_chunks * self.element.chunk_values
+        )
+
+    def from_column(self, column: int) -> "SharedTile":
+        """Return the tile that starts at this column, which must be the first of a panel."""
+        config, element, data, rows, chunks, panels, across = self
+        return SharedTile(config, element, ptr(data, column * rows), rows, chunks, panels, across)
 
     def at(self, row: int, chunk: int, lane_row: int, lane_chunk: int) -> Pointer:
         """Return the address of chunk `chunk + lane_chunk` of row `row + lane_row`.
@@ -56,8 +67,8 @@ class SharedTile(NamedTuple):
 
         Each round of copies covers some rows of one panel, a chunk per thread.
         """
-        if self.config.gathers_keys:
-            self.start_gather(matrix, first_row, self.config.warps)
+        if self.config.gathers_keys or (self.element.is_operand and not matrix.element.is_operand):
+            self.start_gather(matrix, first_row, self.config.all_warps)
             return
         across, values = self.panel_chunks, self.element.chunk_values
         lane_row, lane_chunk = thread_index() // across, thread_index() % across
@@ -80,6 +91,9 @@ class SharedTile(NamedTuple):
 
         Each lane finds one row, so that all are looked up at once, and passes it on by a shuffle.
         """
+        if self.element.is_operand and not matrix.element.is_operand:
+            self._gather_converted(matrix, first_row, warps)
+            return
         across, values = self.panel_chunks, self.element.chunk_values
         lane, warp_rows = thread_index() % 32, rows_per_warp(self.rows, warps)
         found_row = first_lane_row(self.rows, warps)
@@ -99,11 +113,56 @@ class SharedTile(NamedTuple):
                     target = self.at(row, chunk, lane_row, lane_chunk)
                     self._copy(target, reinterpret(ptr(source, values * chunk), Chunk), exists)
 
+    def _gather_converted(self, matrix: Matrix, first_row: int, warps: int) -> None:
+        """Gather through registers. A batch of loads is in flight before the first is converted."""
+        config, across, values = self.config, self.panel_chunks, self.element.chunk_values
+        lane, warp_rows = thread_index() % 32, rows_per_warp(self.rows, warps)
+        lane_row = thread_index() // 32 % warps * warp_rows + lane // across
+        found_row, count = first_lane_row(self.rows, warps), warp_rows * across // 32 * self.panels
+        raw = registers((config.loads_at_once, 2, 4), np.uint32(0))
+        source, offset = matrix.data, 0
+        for first in unroll(range(0, count, config.loads_at_once)):
+            for i in unroll(range(config.loads_at_once)):
+                row, chunk = self._place_in_gather(first + i)
+                if row % 32 == 0 and chunk == 0 and row < warp_rows:
+                    offset = matrix.offset(int32(first_row + found_row + row), row // 32)
+                if chunk == 0 and row < warp_rows:
+                    source = ptr(matrix.data, from_lane(offset, int32(row % 32 + lane // across)))
+                exists = has_row(config, matrix, int32(first_row + lane_row + row))
+                exists &= (row + lane_row < self.rows) & self.has_chunk(chunk, lane % across)
+                if row < warp_rows:
+                    load_raw(config, raw, i, ptr(source, values * (chunk + lane % across)), exists)
+            for i in unroll(range(config.loads_at_once)):
+                row, chunk = self._place_in_gather(first + i)
+                if row < warp_rows and (
+                    warps * warp_rows == self.rows or row + lane_row < self.rows
+                ):
+                    words = registers((config.terms, 4), np.uint32(0))
+                    convert(config, words, raw, i)
+                    for term in unroll(range(config.terms)):
+                        target = self.term(term).at(row, chunk, lane_row, lane % across)
+                        store_shared_chunk(target, ptr(words, term))
+
+    def _place_in_gather(self, number: int) -> tuple[int, int]:
+        """Return the first row and chunk of one of a warp's rounds of loads."""
+        return (
+            number // self.panels * 32 // self.panel_chunks,
+            number % self.panels * self.panel_chunks,
+        )
+
     def read(self, row: int, column: int) -> Real:
-        return self.element.widen(self._value(row, column)[0])
+        value = self.element.widen(self._value(row, column)[0])
+        for term in unroll(range(1, self.config.terms)):
+            value += self.element.widen(self.term(term)._value(row, column)[0])
+        return value
 
     def write(self, row: int, column: int, value: Real) -> None:
-        self._value(row, column)[0] = self.element.narrow(value)
+        if self.config.splits_operands:
+            terms = split_pair(value, value)
+            for term in unroll(range(self.config.terms)):
+                self.term(term)._value(row, column)[0] = terms[term] & 0xFFFF
+        else:
+            self._value(row, column)[0] = self.element.narrow(value)
 
     def _value(self, row: int, column: int) -> Pointer:
         chunk, place = divide(column, self.element.chunk_values)
@@ -112,7 +171,7 @@ class SharedTile(NamedTuple):
     def clear_row(self, row: int) -> None:
         """Fill a row with zeros, using one thread."""
         zeros = registers((4,), np.uint32(0))
-        for chunk in range(self.panels * self.panel_chunks):
+        for chunk in range(self.config.terms * self.panels * self.panel_chunks):
             store_shared_chunk(self.at(0, chunk, row, 0), ptr(zeros))
 
     def wait(self) -> None:

@@ -10,6 +10,7 @@ from ...language.types import Registers
 from ...ptx.ampere import store_global_chunk
 from ...ptx.chunks import Chunk
 from ...spec.specialisation import Specialisation
+from .direct_store import store_pairs
 from .fragments import row_of
 from .matrices import Matrix
 
@@ -21,6 +22,9 @@ def store_rows(config: Specialisation, out: Matrix, first_row: int, x: Registers
     A row of a fragment's tile packs into one chunk, of which four lanes each hold a quarter. They
     exchange quarters, four chunks at a time, until each lane holds a whole chunk.
     """
+    if not config.stores_chunks:
+        store_pairs(config, out, first_row, x)
+        return
     values = out.element.chunk_values
     quarter, chunks = thread_index() % 4, config.head_dim_v // values
     words = registers((4,), np.uint32(0))

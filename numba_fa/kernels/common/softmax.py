@@ -124,7 +124,7 @@ class OnlineSoftmax(NamedTuple):
                 right = exp2(fma(scores[0, n, r, 1], self.scale, offset))
                 sums[r, 0] = sums[r, 0] + left if n else left
                 sums[r, 1] = sums[r, 1] + right if n else right
-                weights[n // 2, n % 2 * 2 + r] = self.config.kv_element.pack(left, right)
+                weights[n // 2, n % 2 * 2 + r] = self.config.operand.pack(left, right)
 
         upper, lower = sums[0, 0] + sums[0, 1], sums[1, 0] + sums[1, 1]
         fuses = self._fuses(0, 0) & self._fuses(0, 1)
@@ -161,7 +161,7 @@ class OnlineSoftmax(NamedTuple):
         peak = max_across_lanes(lane_peak)
         if self.config.sink_lift:
             gap = (peak + max_across_lanes(-lane_peak)) * self.scale
-            return peak, self._below_sink(peak) if gap > _SINK_GAP else peak
+            return peak, self._below_sink(peak) if _SINK_GAP < gap < INFINITY else peak
         return peak, peak
 
     def _below_sink(self, score: Real) -> Real:

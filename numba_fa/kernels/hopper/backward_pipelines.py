@@ -13,11 +13,12 @@ from ...ptx.hopper import barrier_sync, fence_for_async_reads, fence_mbarrier_in
 from ...spec.hopper import HopperBackward
 from ..backward.params import BackwardParams
 from ..common.divisor import BY_ONE
-from ..common.shared_tiles import SharedTile, shared_tile
+from ..common.shared_tiles import SharedTile
 from ..common.task import Task
 from .pipeline import Pipeline
-from .task_slots import TaskSlots
+from .task_slots import PRODUCER_THREADS, TaskSlots
 from .wgmma_dq import DsTiles
+from .wgmma_products import panel_tile
 
 _CONSUMERS_BARRIER = 15  # `PingPong` takes named barriers from 1 up
 
@@ -38,13 +39,13 @@ class BackwardPipelines(NamedTuple):
 
     def held_tiles(self, group: int) -> Tiles:
         qk = ptr(self.held.tile(), int32(group * self.config.group_values))
-        return Tiles(qk, ptr(qk, 64 * self.config.qk_width))
+        return Tiles(qk, ptr(qk, self.config.terms * 64 * self.config.qk_width))
 
     def streamed_tiles(self) -> tuple[Tiles, Pointer]:
         """Return the current stage's streamed tiles, and their queries' row statistics."""
         config, qk = self.config, self.streamed.tile()
         stats = ptr(self.stats, int32(self.streamed.stage() * config.stat_values))
-        return Tiles(qk, ptr(qk, config.block_k * config.qk_width)), reinterpret(stats, np.float32)
+        return Tiles(qk, ptr(qk, config.k_values)), reinterpret(stats, np.float32)
 
     def receive_task(self, params: BackwardParams) -> Task:
         self.held.acquire()
@@ -54,10 +55,9 @@ class BackwardPipelines(NamedTuple):
         self.streamed.acquire()
         return self.streamed_tiles()
 
-    def as_shared_tiles(self, streamed: Tiles) -> tuple[SharedTile, SharedTile]:
-        config = self.config
-        qk = shared_tile(config, config.element, streamed.qk, config.block_k, config.qk_width)
-        return qk, shared_tile(config, config.element, streamed.ov, config.block_k, config.v_width)
+    def as_shared_tiles(self, tiles: Tiles, rows: int) -> tuple[SharedTile, SharedTile]:
+        qk = panel_tile(self.config, tiles.qk, rows, self.config.head_dim)
+        return qk, panel_tile(self.config, tiles.ov, rows, self.config.head_dim_v)
 
     def share_writes(self) -> None:
         """Wait until every consumer's stores to a tile are visible to `wgmma`."""
@@ -74,23 +74,27 @@ class BackwardPipelines(NamedTuple):
 @device
 def open_pipelines(config: HopperBackward, positions: Registers) -> BackwardPipelines:
     """Lay out shared memory. The whole block calls this, with 3 x 2 zeros in `positions`."""
-    tiles = shared_memory(config.element.storage)
+    tiles = shared_memory(config.operand.storage)
     barriers = reinterpret(ptr(reinterpret(tiles, np.uint8), config.control_offset), np.uint64)
-    held = Pipeline(tiles, config.q_stages, config.held_values, barriers, ptr(positions, 0), False)
+    gathers = config.converts
+    held = Pipeline(
+        tiles, config.q_stages, config.held_values, barriers, ptr(positions, 0), gathers
+    )
     streamed = Pipeline(
         held.end(),
         config.stages,
         config.streamed_values,
         held.barriers_end(),
         ptr(positions, 1),
-        False,
+        gathers,
     )
     ds = Pipeline(
         streamed.end(), 2, config.ds_values, streamed.barriers_end(), ptr(positions, 2), False
     )
     if thread_index() == 0:
-        held.initialise(1, 32 * config.warps)
-        streamed.initialise(1, 32 * config.warps if config.transposed else config.warps)
+        held.initialise(1 + PRODUCER_THREADS * gathers, 32 * config.warps)
+        senders = PRODUCER_THREADS if gathers else 1
+        streamed.initialise(senders, 32 * config.warps if config.transposed else config.warps)
         ds.initialise(1, config.warps)
         fence_mbarrier_init()
     sync_block()  # the barriers are ready

@@ -1,30 +1,38 @@
-"""The Hopper backward kernel's producer is one thread, which loads each tile with the TMA."""
+"""The Hopper backward kernel's producer is one thread, which loads each tile with the TMA.
 
-from typing import NamedTuple
+In float32 it is all 128 threads, which split the values into terms on their way.
+"""
 
-from ...language.arithmetic import int32, unroll
-from ...language.declarations import device
+from typing import Annotated, NamedTuple
+
+from ...language.arithmetic import int32, no_unroll, unroll
+from ...language.declarations import device, struct
 from ...language.memory import ptr
 from ...language.tensor_maps import address_of
-from ...language.threads import block_index
-from ...language.types import TensorMapArgument
+from ...language.threads import thread_index
+from ...language.types import TensorMapArgument, When
 from ...ptx.hopper import bulk_load
 from ...spec.hopper import HopperBackward
 from ..backward.params import BackwardParams
-from ..backward.tasks import held_span
+from ..backward.tasks import Step, Walk, held_span
 from ..common.task import Task
 from .backward_pipelines import BackwardPipelines
 from .key_source import KeySource
 from .persistent import IDLE, PersistentScheduler
+from .task_slots import PRODUCER_THREADS, PRODUCER_WARPS, is_leader
+
+
+class Maps(NamedTuple):
+    held_qk: TensorMapArgument
+    held_ov: TensorMapArgument
+    streamed_qk: TensorMapArgument
+    streamed_ov: TensorMapArgument
 
 
 class HopperBackwardParams(NamedTuple):
     params: BackwardParams
     scheduler: PersistentScheduler
-    held_qk: TensorMapArgument
-    held_ov: TensorMapArgument
-    streamed_qk: TensorMapArgument
-    streamed_ov: TensorMapArgument
+    maps: Annotated[Maps, When(Maps, "maps_queries")]
 
 
 @device
@@ -33,60 +41,88 @@ def produce(
 ) -> None:
     tasks, scheduler = arguments.params.tasks, arguments.scheduler
     for round in range(int32(0), scheduler.rounds):
-        number = scheduler.task_number(config, tasks.schedule, block_index(), round)
+        number = pipelines.tasks.next_number(scheduler, tasks.schedule, round)
         if number != IDLE:
-            _send(config, arguments, pipelines, tasks.find(config, number))
+            _Sender(config, arguments, pipelines, tasks.find(config, number)).send()
         elif config.dynamic_schedule:  # no task is left
             break
     pipelines.tasks.send_stop()
 
 
-@device
-def _send(
-    config: HopperBackward,
-    arguments: HopperBackwardParams,
-    pipelines: BackwardPipelines,
-    task: Task,
-) -> None:
-    if task.first_query >= task.sequence.tokens:
-        return
-    params = arguments.params
-    qk = KeySource(config, address_of(arguments.streamed_qk), params.streamed.qk)
-    ov = KeySource(config, address_of(arguments.streamed_ov), params.streamed.ov)
-    walk = params.walk(config, task)
-    step, is_sent = walk.first(), False
-    while walk.has(step):
-        pipelines.streamed.wait_until_empty()
-        (tiles, stats), span = pipelines.streamed_tiles(), walk.span(step)
+@struct
+class _Sender(NamedTuple):
+    config: HopperBackward
+    arguments: HopperBackwardParams
+    pipelines: BackwardPipelines
+    task: Task
+
+    def send(self) -> None:
+        if self.task.first_query >= self.task.sequence.tokens:
+            return
+        walk = self.arguments.params.walk(self.config, self.task)
+        step, is_sent = walk.first(), False
+        while walk.has(step):
+            self.pipelines.streamed.wait_until_empty()
+            if self.config.converts:
+                self._convert_step(walk, step)
+            else:
+                self._load_step(walk, step)
+            if not is_sent:  # the task goes second, as the previous one may still be in its stage
+                self._send_task()
+            step, is_sent = walk.after(step), True
+        if not is_sent:
+            self._send_task()
+
+    def _send_task(self) -> None:
+        self.pipelines.held.wait_until_empty()
+        if is_leader(self.config):
+            self.pipelines.tasks.write(self.task)
+        if self.config.converts:
+            self._convert_held()
+        else:
+            self._load_held()
+
+    def _load_step(self, walk: Walk, step: Step) -> None:
+        config, params, maps = self.config, self.arguments.params, self.arguments.maps
+        qk = KeySource(config, address_of(maps.streamed_qk), params.streamed.qk)
+        ov = KeySource(config, address_of(maps.streamed_ov), params.streamed.ov)
+        (tiles, stats), span = self.pipelines.streamed_tiles(), walk.span(step)
         tile_bytes = config.streamed_values * config.element.bytes
-        full = pipelines.streamed.expect_bytes(tile_bytes + config.stat_bytes)
+        full = self.pipelines.streamed.expect_bytes(tile_bytes + config.stat_bytes)
         qk.load(tiles.qk, config.block_k, config.qk_width, span, step.column, full)
         ov.load(tiles.ov, config.block_k, config.v_width, span, step.column, full)
         if config.transposed:
             bulk_load(stats, params.stats_of(walk, step), config.stat_bytes, full)
-        if not is_sent:  # the task goes second, as the previous one may still be using its stage
-            _send_task(config, arguments, pipelines, task)
-        step, is_sent = walk.after(step), True
-    if not is_sent:
-        _send_task(config, arguments, pipelines, task)
 
+    def _load_held(self) -> None:
+        config, arrays, maps = self.config, self.arguments.params.held, self.arguments.maps
+        qk = KeySource(config, address_of(maps.held_qk), arrays.qk)
+        ov = KeySource(config, address_of(maps.held_ov), arrays.ov)
+        first, span = self.pipelines.held_tiles(0), held_span(config, self.task)
+        full = self.pipelines.held.expect_bytes(config.held_values * config.element.bytes)
+        for group in unroll(range(config.groups)):
+            row, offset = self.task.first_query + 64 * group, group * config.group_values
+            qk.load(ptr(first.qk, offset), 64, config.qk_width, span, row, full)
+            if config.makes_d_qk:
+                ov.load(ptr(first.ov, offset), 64, config.v_width, span, row, full)
 
-@device
-def _send_task(
-    config: HopperBackward,
-    arguments: HopperBackwardParams,
-    pipelines: BackwardPipelines,
-    task: Task,
-) -> None:
-    arrays, span = arguments.params.held, held_span(config, task)
-    qk = KeySource(config, address_of(arguments.held_qk), arrays.qk)
-    ov = KeySource(config, address_of(arguments.held_ov), arrays.ov)
-    pipelines.held.wait_until_empty()
-    pipelines.tasks.write(task)
-    first = pipelines.held_tiles(0)
-    full = pipelines.held.expect_bytes(config.held_values * config.element.bytes)
-    for group in unroll(range(config.groups)):
-        row, offset = task.first_query + 64 * group, group * config.group_values
-        qk.load(ptr(first.qk, offset), 64, config.qk_width, span, row, full)
-        if config.makes_d_qk:
-            ov.load(ptr(first.ov, offset), 64, config.v_width, span, row, full)
+    def _convert_step(self, walk: Walk, step: Step) -> None:
+        config, params, span = self.config, self.arguments.params, walk.span(step)
+        tiles, stats = self.pipelines.streamed_tiles()
+        qk, ov = self.pipelines.as_shared_tiles(tiles, config.block_k)
+        qk.start_gather(params.streamed.qk.rows(config.element, span), step.column, PRODUCER_WARPS)
+        ov.start_gather(params.streamed.ov.rows(config.element, span), step.column, PRODUCER_WARPS)
+        for i in range(thread_index() % PRODUCER_THREADS, config.stat_bytes // 4, PRODUCER_THREADS):
+            stats[i] = params.stats_of(walk, step)[i]
+        self.pipelines.streamed.arrive_after_gather(config.element)
+
+    def _convert_held(self) -> None:
+        config, arrays = self.config, self.arguments.params.held
+        span = held_span(config, self.task)
+        for group in no_unroll(range(config.groups)):
+            qk, ov = self.pipelines.as_shared_tiles(self.pipelines.held_tiles(group), 64)
+            row = int32(self.task.first_query + 64 * group)
+            qk.start_gather(arrays.qk.rows(config.element, span), row, PRODUCER_WARPS)
+            if config.makes_d_qk:
+                ov.start_gather(arrays.ov.rows(config.element, span), row, PRODUCER_WARPS)
+        self.pipelines.tasks.finish_gather()

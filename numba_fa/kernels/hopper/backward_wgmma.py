@@ -39,7 +39,7 @@ def attention_backward(config: HopperBackward, arguments: HopperBackwardParams) 
     group = from_lane(int32(thread_index() // 128), 0)
     if group == config.groups:
         config.decrease_registers()
-        if thread_index() % 128 == 0:
+        if config.converts or thread_index() % 128 == 0:
             produce(config, arguments, pipelines)
     else:
         config.increase_registers()
@@ -84,8 +84,8 @@ def _differentiate(
         config,
         d_qk=registers((1, config.qk.out_tiles, 2, 2), initial_gradient(task)),
         d_ov=registers((1, config.ov.out_tiles, 2, 2), initial_gradient(task)),
-        p=registers((config.pv_steps, 4), np.uint32(0)),
-        ds=registers((config.pv_steps, 4), np.uint32(0)),
+        p=registers((config.weight_blocks, 4), np.uint32(0)),
+        ds=registers((config.weight_blocks, 4), np.uint32(0)),
     )
     derivatives = Derivatives(
         config,
@@ -104,7 +104,9 @@ def _differentiate(
     while walk.has(step):
         streamed, stats = pipelines.receive_step()
         block = derivatives.block(walk.task_at(step), step.column, stats, may_be_rare)
-        if clear_keyless_queries(config, block, *pipelines.as_shared_tiles(streamed)):
+        if clear_keyless_queries(
+            config, block, *pipelines.as_shared_tiles(streamed, config.block_k)
+        ):
             pipelines.share_writes()
         p = registers((1, config.key_tiles, 2, 2), ZERO)
         ds = registers((1, config.key_tiles, 2, 2), ZERO)

@@ -44,14 +44,14 @@ def attention_forward(config: HopperSpecialisation, arguments: HopperForwardPara
     group = from_lane(int32(thread_index() // 128), 0)
     if group == config.groups:
         config.decrease_registers()
-        if config.packs_heads or thread_index() % 128 == 0:
+        if not config.maps_queries or thread_index() % 128 == 0:
             produce(config, arguments, feed)
     else:
         config.increase_registers()
         turns = PingPong(config, group)
         turns.begin()
         while True:
-            task, q_tile = feed.receive_task(arguments.params, group)
+            task, q_tile = feed.receive_task(arguments.params, _first_row(config, group))
             if task.first_query == NO_TASK:
                 break
             _attend(config, arguments.params, feed, turns, task, q_tile)
@@ -69,7 +69,7 @@ def _attend(
     q_tile: Pointer,
 ) -> None:
     """Compute one warpgroup's 64 queries of a task."""
-    group_query = int32(task.first_query + 64 * turns.group)
+    group_query = int32(task.first_query + _first_row(config, turns.group))
     warp_query = int32(group_query + thread_index() // 32 % 4 * 16)
     key_start, task_end = params.mask.key_span(config, task)
     blocks = KeyBlocks(config, params.mask, task, task_end)
@@ -81,8 +81,8 @@ def _attend(
     if config.rotary and key_start < key_end:
         _rotate_queries(config, params, task, q_tile, turns.group)
 
-    q = registers((config.qk_steps, 4), np.uint32(0))
-    p = registers((config.pv_steps, 4), np.uint32(0))
+    q = registers((config.query_blocks, 4), np.uint32(0))
+    p = registers((config.weight_blocks, 4), np.uint32(0))
     scores = registers((1, config.key_tiles, 2, 2), ZERO)
     acc = registers((1, config.out_tiles, 2, 2), ZERO)
     softmax = OnlineSoftmax(
@@ -131,6 +131,7 @@ def _attend(
         feed.v.release()
     blocks.skip(feed, turns, key, task_end)
 
+    params.scoring.descale_output(config, acc, task)
     if params.store_if_split(softmax, acc, task, warp_query):
         return
     softmax.normalise(acc)  # O = O / l
@@ -144,7 +145,15 @@ def _rotate_queries(
     config: HopperSpecialisation, params: ForwardParams, task: Task, q_tile: Pointer, group: int
 ) -> None:
     row, tile = thread_index() // 32 % 4 * 16, query_tile(config, q_tile)
-    params.rotary.rotate_queries(config, tile, row, task, task.first_query + 64 * group + row)
+    first_row = _first_row(config, group)
+    params.rotary.rotate_queries(config, tile, row, task, task.first_query + first_row + row)
     fence_for_async_reads()
     sync_warp()
-    barrier_sync(_GROUP_BARRIERS + group, 128)  # the warpgroup's tile is ready for `wgmma`
+    # After this, the tile is ready for the `wgmma` of each warpgroup that uses it.
+    barrier_sync(_GROUP_BARRIERS + first_row // 64, 128 * config.column_groups)
+
+
+@device
+def _first_row(config: HopperSpecialisation, group: int) -> int:
+    """Return where a warpgroup's queries start. With a wide head, both have the same ones."""
+    return 0 if config.splits_columns else 64 * group

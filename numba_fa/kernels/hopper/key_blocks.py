@@ -36,7 +36,7 @@ class KeyBlocks(NamedTuple):
             pipelines.k.acquire()
             turns.take()
             turns.pass_on()
-            pipelines.k.release()
+            pipelines.release_k()
             pipelines.v.acquire()
             pipelines.v.release()
             key = self.after(key)

@@ -14,6 +14,7 @@ from ...ptx.hopper import (
     mbarrier_init,
     mbarrier_try_wait,
 )
+from ...spec.element import Element
 
 
 @struct
@@ -30,7 +31,7 @@ class Pipeline(NamedTuple):
     stage_values: int
     barriers: Pointer
     position: Pointer  # two registers hold this thread's stage, and the parity of its phase
-    is_gathered: bool  # threads fill it with `cp.async`, and not the TMA
+    is_gathered: bool  # threads fill it, and not the TMA
 
     def end(self) -> Pointer:
         return ptr(self.data, self.stages * self.stage_values)
@@ -73,9 +74,13 @@ class Pipeline(NamedTuple):
         """Count one arrival for the stage, after which consumers see this thread's plain writes."""
         mbarrier_arrive(self._full())
 
-    def arrive_after_copies(self) -> None:
-        """Count one arrival for the stage, once this thread's `cp.async` copies have finished."""
-        cp_async_arrive(self._full())
+    def arrive_after_gather(self, stored: Element) -> None:
+        """Count one arrival for the stage, once this thread's share of `stored` values is there."""
+        if stored.is_operand:
+            cp_async_arrive(self._full())
+        else:  # they were converted in registers
+            fence_for_async_reads()
+            self.announce()
         self._advance()
 
     # ---- For consumers ----
@@ -90,6 +95,10 @@ class Pipeline(NamedTuple):
     def release(self) -> None:
         """Signal that this warp has finished with the stage that it acquired."""
         self.arrive_warp()
+        self._advance()
+
+    def pass_over(self) -> None:
+        """Move on from the acquired stage, which this thread will release by another pipeline."""
         self._advance()
 
     def release_by_thread(self) -> None:

@@ -53,7 +53,7 @@ class Pipelines(NamedTuple):
         if is_leader(config):
             self.tasks.write(task)
         for row in range(0, config.block_q, 64):
-            tile = query_tile(config, ptr(tiles, row * config.qk_width))
+            tile = query_tile(config, ptr(tiles, row * config.terms * config.qk_width))
             tile.start_gather(q, int32(task.first_query + row), PRODUCER_WARPS)
         self.tasks.finish_gather()
 
@@ -82,46 +82,54 @@ class Pipelines(NamedTuple):
         source.load_box(ptr(tile, int32(row * element.panel_values)), rows, width, corner, full)
 
     def gather_keys(self, pipeline: Pipeline, matrix: Matrix, columns: int, key: int) -> None:
-        """Do what `send_keys` does, with `cp.async` in all the producer's threads."""
+        """Do what `send_keys` does, with all the producer's threads."""
         data = pipeline.wait_until_empty()
-        tile = panel_tile(self.config, matrix.element, data, self.config.block_k, columns)
+        tile = panel_tile(self.config, data, self.config.block_k, columns)
         tile.start_gather(matrix, key, PRODUCER_WARPS)
-        pipeline.arrive_after_copies()
+        pipeline.arrive_after_gather(matrix.element)
 
     # ---- For consumers ----
 
-    def receive_task(self, params: ForwardParams, group: int) -> tuple[Task, Pointer]:
+    def receive_task(self, params: ForwardParams, first_row: int) -> tuple[Task, Pointer]:
         """Wait for the next task. Return it, and the warpgroup's tile of its queries."""
         tiles = self.q.acquire()
         task = self.tasks.read(params.sequences, params.group)
-        return task, ptr(tiles, group * 64 * self.config.qk_width)
+        return task, ptr(tiles, first_row * self.config.terms * self.config.qk_width)
 
     def release_step(self, is_first: bool, is_last: bool) -> None:
         """Release the tiles of this step's S and the previous step's P V, after their wait."""
-        self.k.release()
+        self.release_k()
         if not is_first:
             self.v.release()
         # The TMA could overtake `ldmatrix`, so Q is released only after a product has used it.
         if is_first if self.config.q_in_registers else is_last:
             self.tasks.release()
 
+    def release_k(self) -> None:
+        """A tile that also holds V stays until V is released."""
+        if self.config.shares_kv:
+            self.k.pass_over()
+        else:
+            self.k.release()
+
 
 @device
 def open_pipelines(config: HopperSpecialisation, positions: Registers) -> Pipelines:
     """Lay out shared memory. The whole block calls this, with 3 x 2 zeros in `positions`."""
-    tiles = shared_memory(config.q_element.storage)
+    tiles = shared_memory(config.operand.storage)
     barriers = reinterpret(ptr(reinterpret(tiles, np.uint8), config.control_offset), np.uint64)
-    q_values = config.block_q * config.qk_width
-    k_values, v_values = config.block_k * config.qk_width, config.block_k * config.v_width
-    q = Pipeline(tiles, config.q_stages, q_values, barriers, ptr(positions, 0), config.packs_heads)
-    k_tiles, gathers = reinterpret(q.end(), config.kv_element.storage), config.gathers_keys
-    k = Pipeline(k_tiles, config.stages, k_values, q.barriers_end(), ptr(positions, 1), gathers)
-    v = Pipeline(k.end(), config.stages, v_values, k.barriers_end(), ptr(positions, 2), gathers)
+    gathers = not config.maps_queries
+    q = Pipeline(tiles, config.q_stages, config.q_values, barriers, ptr(positions, 0), gathers)
+    stages, gathers = config.stages, config.gathers_keys
+    k = Pipeline(q.end(), stages, config.k_values, q.barriers_end(), ptr(positions, 1), gathers)
+    tiles, barriers = (k.data, k.barriers) if config.shares_kv else (k.end(), k.barriers_end())
+    v = Pipeline(tiles, stages, config.v_values, barriers, ptr(positions, 2), gathers)
     if thread_index() == 0:
-        q.initialise(1 + PRODUCER_THREADS * config.packs_heads, 32 * config.warps)
+        q.initialise(1 + PRODUCER_THREADS * q.is_gathered, 32 * config.all_warps)
         senders = PRODUCER_THREADS if gathers else 1
-        k.initialise(senders, config.warps)
-        v.initialise(senders, config.warps)
+        k.initialise(senders, config.all_warps)
+        if not config.shares_kv:
+            v.initialise(senders, config.all_warps)
         fence_mbarrier_init()
     sync_block()  # the barriers are ready
     return Pipelines(config, q, k, v, TaskSlots(config, q, reinterpret(v.barriers_end(), np.int32)))

@@ -2,7 +2,7 @@
 
 One thread is enough to drive the TMA, but where pages cut a tile into several boxes, each box gets
 a thread. All 128 threads gather what is no box with `cp.async`: the rows of a packed GQA group, and
-those of small pages.
+those of small pages. They also convert float32 and fp8 values on their way.
 """
 
 from typing import Annotated, NamedTuple
@@ -13,7 +13,7 @@ from ...language.arithmetic import divide, int32
 from ...language.declarations import device, struct
 from ...language.memory import registers
 from ...language.tensor_maps import address_of
-from ...language.threads import block_index, thread_index
+from ...language.threads import thread_index
 from ...language.types import Int32, TensorMapArgument, When
 from ...ptx.ampere import cp_async_wait
 from ...spec.hopper import HopperSpecialisation
@@ -49,10 +49,7 @@ def produce(
     params, scheduler = arguments.params, arguments.scheduler
     schedule = params.begin(config)
     for round in range(int32(0), scheduler.rounds):
-        number = int32(IDLE)
-        if is_leader(config):
-            number = scheduler.task_number(config, schedule, block_index(), round)
-        number = pipelines.tasks.from_leader(number, round)
+        number = pipelines.tasks.next_number(scheduler, schedule, round)
         if number != IDLE:
             _send(config, arguments, pipelines, params.task(config, number))
         elif config.dynamic_schedule:  # no task is left
@@ -91,7 +88,8 @@ def _send(
         k.look_past(params, task, key, key_end)
         k.send(pipelines, arguments, task, key)
     while key < key_end:
-        v.send(pipelines, arguments, task, key)
+        if not config.shares_kv:
+            v.send(pipelines, arguments, task, key)
         key = params.mask.next_unmasked(config, task, key + config.block_k, key_end)
         if key < key_end:
             k.look_past(params, task, key, key_end)

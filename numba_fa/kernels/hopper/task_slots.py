@@ -5,12 +5,14 @@ from typing import NamedTuple
 from ...language.arithmetic import int32
 from ...language.declarations import device, struct
 from ...language.memory import Pointer, ptr
-from ...language.threads import from_lane, sync_warp, thread_index
+from ...language.threads import block_index, from_lane, sync_warp, thread_index
 from ...ptx.hopper import barrier_sync
 from ...spec.hopper import HopperSpecialisation
 from ..common.divisor import BY_ONE, Divisor
+from ..common.schedule import Schedule
 from ..common.sequences import Sequences
 from ..common.task import WHOLE, Sequence, Task
+from .persistent import IDLE, PersistentScheduler
 from .pipeline import Pipeline
 
 NO_TASK = -1
@@ -57,10 +59,13 @@ class TaskSlots(NamedTuple):
         """Make the stage full once the leader's task and all threads' copies have arrived."""
         if is_leader(self.config):
             self.pipeline.announce()
-        self.pipeline.arrive_after_copies()
+        self.pipeline.arrive_after_gather(self.config.q_element)
 
-    def from_leader(self, number: int, round: int) -> int:
-        """Return the leader's `number` in all the producer's threads."""
+    def next_number(self, scheduler: PersistentScheduler, schedule: Schedule, round: int) -> int:
+        """Return the number of the block's next task, in all the producer's threads."""
+        number = int32(IDLE)
+        if is_leader(self.config):
+            number = scheduler.task_number(self.config, schedule, block_index(), round)
         if self.config.maps_queries:
             return number
         # With two words, no second barrier is needed before the next round's write.
@@ -100,7 +105,7 @@ class TaskSlots(NamedTuple):
 @device
 def is_leader(config: HopperSpecialisation) -> bool:
     """Return whether this thread of the producer runs the schedule and the TMA."""
-    return config.maps_queries or thread_index() == 32 * config.warps
+    return config.maps_queries or thread_index() == 32 * config.all_warps
 
 
 @device

@@ -6,10 +6,10 @@ swizzle.
 
 import numpy as np
 
-from ...language.arithmetic import int32, unroll
+from ...language.arithmetic import ZERO, int32, unroll
 from ...language.declarations import device
 from ...language.memory import Pointer, ptr, registers, reinterpret
-from ...language.threads import thread_index
+from ...language.threads import from_lane, thread_index
 from ...language.types import Registers
 from ...ptx.ampere import ldmatrix
 from ...ptx.chunks import Chunk
@@ -22,8 +22,9 @@ from ...ptx.wgmma import (
     wgmma_fence,
     wgmma_wait,
 )
-from ...spec.element import Element
 from ...spec.hopper import HopperSpecialisation
+from ..common.conversion import terms_of
+from ..common.fragments import add_to, first_column_of_warp
 from ..common.shared_tiles import SharedTile
 
 # A descriptor's high word says that the tile is swizzled, with groups of 8 rows 64 chunks apart.
@@ -31,18 +32,16 @@ _DESCRIPTOR_HIGH = 64 | 1 << 30
 
 
 @device
-def panel_tile(
-    config: HopperSpecialisation, element: Element, data: Pointer, rows: int, columns: int
-) -> SharedTile:
+def panel_tile(config: HopperSpecialisation, data: Pointer, rows: int, columns: int) -> SharedTile:
     """Return a tile as the TMA would write it, with its rows padded to whole panels."""
-    chunks = columns // element.chunk_values
-    return SharedTile(config, element, data, rows, chunks, (chunks + 7) // 8, 8)
+    chunks = columns // config.operand.chunk_values
+    return SharedTile(config, config.operand, data, rows, chunks, (chunks + 7) // 8, 8)
 
 
 @device
 def query_tile(config: HopperSpecialisation, data: Pointer) -> SharedTile:
     """Return a warpgroup's tile of Q."""
-    return panel_tile(config, config.q_element, data, 64, config.head_dim)
+    return panel_tile(config, data, 64, config.head_dim)
 
 
 @device
@@ -50,8 +49,9 @@ def load_queries(config: HopperSpecialisation, q: Registers, q_tile: Pointer) ->
     """Bring this warp's 16 rows of the warpgroup's tile into registers."""
     tile = query_tile(config, q_tile)
     warp_row, lane = thread_index() // 32 % 4 * 16, thread_index() % 32
-    for k in unroll(range(config.qk_steps)):
-        ldmatrix(ptr(q, k), tile.at(0, 2 * k, warp_row + lane % 16, lane // 16))
+    for i in unroll(range(config.query_blocks)):
+        term, k = i // config.qk_steps, i % config.qk_steps
+        ldmatrix(ptr(q, i), tile.term(term).at(0, 2 * k, warp_row + lane % 16, lane // 16))
     pin_operand(q)
 
 
@@ -62,14 +62,14 @@ def start_scores(
     """Start S = Q K^T."""
     q_start, k_start = _descriptor_low(q_tile, 64), _descriptor_low(k_tile, config.block_k)
     wgmma_fence()
-    for k in unroll(range(config.qk_steps)):
-        panel, chunk = k // 4, k % 4 * 2
-        b = join_words(k_start + panel * 8 * config.block_k + chunk, _DESCRIPTOR_HIGH)
+    for i in unroll(range(config.term_products * config.qk_steps)):
+        (q_term, k_term), k = terms_of(config, i // config.qk_steps), i % config.qk_steps
+        b = _descriptor(k_start, config.block_k, k_term * config.qk_width + 16 * k)
         if config.q_in_registers:
-            config.qk_from_registers(ptr(scores), ptr(q, k), b, k > 0)
+            config.qk_from_registers(ptr(scores), ptr(q, q_term * config.qk_steps + k), b, i > 0)
         else:
-            a = join_words(q_start + panel * 8 * 64 + chunk, _DESCRIPTOR_HIGH)
-            config.qk_from_shared(ptr(scores), a, b, k > 0)
+            a = _descriptor(q_start, 64, q_term * config.qk_width + 16 * k)
+            config.qk_from_shared(ptr(scores), a, b, i > 0)
     wgmma_commit()
 
 
@@ -85,14 +85,35 @@ def start_shared_product(
 def start_output(
     config: HopperSpecialisation, acc: Registers, p: Registers, v_tile: Pointer
 ) -> None:
-    """Start O += P V."""
+    """Start O += P V.
+
+    The tensor cores round each sum toward zero, which would add up in float32. So with split
+    operands this waits for the step's part, and adds it to O the ordinary way.
+    """
+    if config.splits_operands:
+        part = registers((1, config.out_tiles, 2, 2), ZERO)
+        _start_weighted_sum(config, part, p, v_tile, False)
+        wait_for_products(part, acc, p)
+        add_to(acc, part)
+    else:
+        _start_weighted_sum(config, acc, p, v_tile, True)
+
+
+@device
+def _start_weighted_sum(
+    config: HopperSpecialisation, acc: Registers, p: Registers, v_tile: Pointer, accumulate: bool
+) -> None:
+    if config.splits_columns:
+        v_tile = ptr(v_tile, from_lane(int32(first_column_of_warp(config) * config.block_k), 0))
     v_start = _descriptor_low(v_tile, config.block_k)
     pin_accumulator(acc)
     pin_operand(p)
     wgmma_fence()
-    for k in unroll(range(config.pv_steps)):
-        b = join_words(v_start + config.kv_element.mma_k * k * 8, _DESCRIPTOR_HIGH)
-        config.pv_from_registers(ptr(acc), ptr(p, k), b, True)
+    for i in unroll(range(config.term_products * config.pv_steps)):
+        (p_term, v_term), k = terms_of(config, i // config.pv_steps), i % config.pv_steps
+        b = _descriptor(v_start + 16 * k * 8, config.block_k, v_term * config.v_width)
+        a = ptr(p, p_term * config.pv_steps + k)
+        config.pv_from_registers(ptr(acc), a, b, accumulate | (i > 0))
     wgmma_commit()
 
 
@@ -102,9 +123,9 @@ def start_transposed(
 ) -> None:
     """Start c = a.T @ b, or add that to c, for two panels of 64 rows. Commit it later."""
     a_start, b_start = _descriptor_low(a, 64), _descriptor_low(b, 64)
-    for k in unroll(range(64 // config.kv_element.mma_k)):
-        left = join_words(a_start + config.kv_element.mma_k * k * 8, _DESCRIPTOR_HIGH)
-        right = join_words(b_start + config.kv_element.mma_k * k * 8, _DESCRIPTOR_HIGH)
+    for k in unroll(range(64 // config.operand.mma_k)):
+        left = join_words(a_start + config.operand.mma_k * k * 8, _DESCRIPTOR_HIGH)
+        right = join_words(b_start + config.operand.mma_k * k * 8, _DESCRIPTOR_HIGH)
         config.transposed_from_shared(ptr(c), left, right, accumulate | (k > 0))
 
 
@@ -137,3 +158,9 @@ def pin_operand(a: Registers) -> None:
 def _descriptor_low(tile: Pointer, rows: int) -> int:
     """Return a descriptor's low word: the tile's address, and the distance between its panels."""
     return int32(shared_address(reinterpret(tile, Chunk)) >> 4 | 8 * rows << 16)
+
+
+@device
+def _descriptor(low: int, rows: int, column: int) -> int:
+    """Return the descriptor of a tile's part from `column` on. Descriptors count chunks."""
+    return join_words(low + column // 64 * 8 * rows + column % 64 // 8, _DESCRIPTOR_HIGH)

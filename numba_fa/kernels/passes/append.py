@@ -1,17 +1,18 @@
-"""Writes new keys and values into a cache, with any rotary embedding."""
+"""Writes new keys and values into a cache, with any rotary embedding and rounding to fp8."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, NamedTuple
 
-from ...language.arithmetic import divide, int32
-from ...language.declarations import device
-from ...language.memory import Pointer, ptr, reinterpret
+from ...language.arithmetic import ONE, divide, int32
+from ...language.declarations import device, struct
+from ...language.float8 import to_float8
+from ...language.memory import ptr, reinterpret
 from ...language.threads import any_lane, block_count, block_index, from_lane, thread_index
-from ...language.types import Int32, Int64, When
+from ...language.types import Int32, Int64, Real, When
 from ...ptx.overlap import let_next_kernel_start, wait_for_previous_kernel
-from ...spec.element import Element
 from ...spec.features import Features
+from ..common.descale import Descale
 from ..common.faults import BLOCK_TABLE, CACHE_SEQLENS, NO_FAULT, SHARED_SLOT, Faults
 from ..common.packing import Packing
 from ..common.rotary import Rotary
@@ -24,11 +25,12 @@ SPARE_CLAIMS = 2
 
 @dataclass(frozen=True)
 class AppendConfig(CopyConfig, Features):
-    rotated: Any = None  # with `rotary`, this is the `Element` of the keys
+    quantises: bool = False  # the cache is fp8, and the new tokens are not
+    new: Any = None  # if it rotates or quantises, this is the `Element` of the new tokens
 
     @cached_property
     def real(self) -> Any:
-        return self.rotated.real
+        return self.new.real
 
 
 class Append(NamedTuple):
@@ -39,6 +41,7 @@ class Append(NamedTuple):
     cache: Cache
     packing: Annotated[Packing, When(Packing, "varlen")]
     rotary: Annotated[Rotary, When(Rotary, "rotary")]
+    descale: Annotated[Descale, When(Descale, "scaled")]
     faults: Faults
     reports: Int32  # this is 0 if an attention kernel follows, which finds the same faults
     tokens: Int64  # all sequences together bring so many
@@ -94,11 +97,17 @@ def _append_row(config: AppendConfig, work: Append, number: int, head: int) -> N
         if work.reports:
             work.faults.report(fault, batch)
         return
-    if config.rotary:
-        _rotate_key(config, work, source, (entry, slot, head), position)
+    target, k_scale, v_scale = (entry, slot, head), ONE, ONE
+    if config.scaled:
+        k_scale = work.descale.of_keys(config, batch, head)
+        v_scale = work.descale.of_values(config, batch, head)
+    if config.new:
+        keys_move = _Move(config, work.k, source, work.k_cache, target, k_scale)
+        keys_move.copy_from(keys_move.rotate(work.rotary, position) if config.rotary else 0)
+        _Move(config, work.v, source, work.v_cache, target, v_scale).copy_from(0)
     else:
-        copy_row(config, work.k, source, work.k_cache, (entry, slot, head))
-    copy_row(config, work.v, source, work.v_cache, (entry, slot, head))
+        copy_row(config, work.k, source, work.k_cache, target)
+        copy_row(config, work.v, source, work.v_cache, target)
 
 
 @device
@@ -112,23 +121,42 @@ def _keys_and_new(config: AppendConfig, work: Append, batch: int) -> tuple[int, 
     return work.cache.keys(config, batch, queries), work.cache.new_tokens(config, queries)
 
 
-@device
-def _rotate_key(config: AppendConfig, work: Append, old: Place, new: Place, position: int) -> None:
-    source, target, element = work.k.row(*old), work.k_cache.row(*new), config.rotated
-    for pair in range(thread_index() % 32, work.rotary.pairs, 32):
-        left, right = work.rotary.columns(pair)
-        x = element.widen(_value(element, work.k, source, left)[0])
-        y = element.widen(_value(element, work.k, source, right)[0])
-        x, y = work.rotary.turn(x, y, *work.rotary.angle(config, position, pair))
-        _value(element, work.k_cache, target, left)[0] = element.narrow(x)
-        _value(element, work.k_cache, target, right)[0] = element.narrow(y)
-    for column in range(2 * work.rotary.pairs + thread_index() % 32, work.k.columns, 32):
-        target[column * work.k_cache.column_stride] = source[column * work.k.column_stride]
+@struct
+class _Move(NamedTuple):
+    """A warp moves a row of K or V into the cache, one value at a time."""
 
+    config: AppendConfig
+    source: Strided
+    old: Place
+    target: Strided
+    new: Place
+    scale: Real
 
-@device
-def _value(element: Element, array: Strided, row: Pointer, column: int) -> Pointer:
-    return reinterpret(ptr(row, column * array.column_stride), element.storage)
+    def rotate(self, rotary: Rotary, position: int) -> int:
+        """Move the columns that are rotated, and return how many those are."""
+        element = self.config.new
+        for pair in range(thread_index() % 32, rotary.pairs, 32):
+            left, right = rotary.columns(pair)
+            x, y = element.widen(self._read(left)), element.widen(self._read(right))
+            x, y = rotary.turn(x, y, *rotary.angle(self.config, position, pair))
+            self._write(left, element.narrow(x))
+            self._write(right, element.narrow(y))
+        return 2 * rotary.pairs
+
+    def copy_from(self, first_column: int) -> None:
+        for column in range(first_column + thread_index() % 32, self.source.columns, 32):
+            self._write(column, self._read(column))
+
+    def _read(self, column: int) -> Any:
+        place = ptr(self.source.row(*self.old), column * self.source.column_stride)
+        return reinterpret(place, self.config.new.storage)[0]
+
+    def _write(self, column: int, value: Any) -> None:
+        place = ptr(self.target.row(*self.new), column * self.target.column_stride)
+        if self.config.quantises:
+            place[0] = to_float8(self.config.new.widen(value) / self.scale)
+        else:
+            reinterpret(place, self.config.new.storage)[0] = value
 
 
 @device

@@ -142,6 +142,6 @@ def merge_parts(config: MergeConfig, work: Parts) -> None:
         if abs(state[WIDTH]) != INFINITY:  # flash-attn marks a row that saw no key with +inf
             for i in unroll(range(WIDTH)):
                 column = min(first_column + i, result.columns - 1)
-                state[i] = part.out.number(config.out_element, batch, head, token, column)
+                state[i] = part.out.number(config.q_element, batch, head, token, column)
             merged.add(ptr(state))
     merged.store(result, place, first_column)

@@ -60,6 +60,7 @@ def attention_forward(config: SimpleSpecialisation, params: ForwardParams) -> No
         sync_block()  # every warp has finished with V
         key = params.mask.next_unmasked(config, task, key + config.block_k, key_end)
 
+    params.scoring.descale_output(config, acc, task)
     if params.store_if_split(softmax, acc, task, warp_query):
         return
     softmax.normalise(acc)  # O = O / l

@@ -1,14 +1,14 @@
 """The "mma" family, for the tensor cores of sm_80 and later."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from ...kernels.ampere.backward_mma import attention_backward
 from ...kernels.ampere.forward_mma import attention_forward
 from ...spec.ampere import AmpereBackward, AmpereSpecialisation
-from ...spec.element import Element
-from ...spec.features import Features
+from ...spec.element import Elements
 from ...spec.gpu import Gpu
-from .family import Family, Tiles, decoding_tiles
+from .family import Family, Problem, Tiles, decoding_tiles
 
 
 class Ampere(Family):
@@ -19,13 +19,19 @@ class Ampere(Family):
     backward_plans = ("qkv",), ("qk", "v"), ("q", "kv"), ("q", "k", "v")
     fewest_blocks_to_add = 2
 
-    def why_not(self, gpu: Gpu, element: Element) -> str | None:
+    def why_not(self, gpu: Gpu, elements: Elements) -> str | None:
         too_old = f"needs sm_80 or later, and the GPU is {gpu}" if gpu.capability < (8, 0) else None
-        return super().why_not(gpu, element) or too_old
+        return super().why_not(gpu, elements) or too_old
 
-    def forward_tiles(self, widest: int, features: Features, rows: int) -> Iterator[Tiles]:
+    def forward_tiles(self, problem: Problem) -> Iterator[Tiles]:
+        widest, rows = problem.widest, problem.packed_rows
+        if problem.is_bulky:
+            yield from _bulky_tiles(problem)
+            return
         if rows:
             yield decoding_tiles(64 if widest <= 128 else 32, rows)
+        if problem.elements.converts:  # widening takes registers
+            yield Tiles(128, 64 if widest <= 64 else 32, 4 if widest <= 128 else 8)
         # Two row tiles per warp halve the reads of K and V. Keys get the registers that O leaves.
         if widest <= 128:
             yield Tiles(128, 128 if widest <= 64 else 64 if widest <= 96 else 48, 4)
@@ -33,7 +39,11 @@ class Ampere(Family):
             yield Tiles(128, 128, 8)
         yield from (Tiles(64, 64, 4), Tiles(64, 32, 4), Tiles(64, 16, 4), Tiles(16, 16, 1))
 
-    def backward_tiles(self, widest: int, features: Features, gpu: Gpu) -> Iterator[Tiles]:
+    def backward_tiles(self, problem: Problem, gpu: Gpu) -> Iterator[Tiles]:
+        widest, features = problem.widest, problem.features
+        if problem.is_bulky:
+            yield from _bulky_tiles(problem)
+            return
         # Two row tiles per warp halve the reads of the streamed tiles.
         yield from (Tiles(128, 64, 4), Tiles(128, 32, 4)) if widest <= 128 else ()
         # Short blocks waste less on the diagonal, but two must fit on a multiprocessor.
@@ -42,7 +52,13 @@ class Ampere(Family):
         yield from (Tiles(128, 64, 8), Tiles(128, 32, 8), Tiles(64, 32, 4))
         yield from (Tiles(64, 16, 4), Tiles(32, 16, 2), Tiles(16, 16, 1))
 
+    def fields(self, problem: Problem, columns: int) -> dict[str, Any]:
+        has_two_tiles = not problem.features.shares_kv
+        return super().fields(problem, columns) | {"eager_load_blocks": has_two_tiles}
+
     def why_switches_misfit(self, config: AmpereSpecialisation) -> str | None:
+        if not config.has_switches:
+            return 'the switches of "mma" need 16-bit inputs and outputs, up to head_dim 256'
         dims, limits = f"{config.head_dim} (V: {config.head_dim_v})", config.most_load_tiles.items()
         tiles = f"with block_k={config.block_k} at head_dim {dims}"
         for name, most in limits:
@@ -53,3 +69,13 @@ class Ampere(Family):
             reason = f"{tiles} each operand is one batch"
             return f"double_buffer_loads is True, but {reason}; use smaller ones"
         return None
+
+
+def _bulky_tiles(problem: Problem) -> Iterator[Tiles]:
+    if problem.packed_rows:
+        yield decoding_tiles(16 if problem.elements.splits_operands else 32, problem.packed_rows)
+    if problem.widest <= 64:
+        yield Tiles(128, 32, 4)
+    if problem.widest <= 128:
+        yield Tiles(128, 32, 8)
+    yield from (Tiles(64, 32, 4), Tiles(64, 16, 4), Tiles(32, 16, 2), Tiles(16, 16, 1))

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from ...kernels.backward.params import BackwardParams
 from ...kernels.common.forward_params import ForwardParams
 from ...spec.backward import BackwardSpecialisation
-from ...spec.element import Element
+from ...spec.element import Elements
 from ...spec.features import Features
 from ...spec.gpu import Gpu
 from ...spec.launch import Launch
 from ...spec.layout import Layout
-from ...spec.specialisation import Specialisation
+from ...spec.specialisation import WIDEST_SUM, Specialisation, round_up
 from ..buffers import Buffer, Buffers, SizedCall, ceil_div
 
 _BYTES_IN_FLIGHT = 64 * 1024  # for a multiprocessor to draw its full share of the bandwidth
@@ -23,6 +23,25 @@ class Tiles(NamedTuple):
     block_q: int
     block_k: int
     warps: int
+
+
+class Problem(NamedTuple):
+    """This is what decides a kernel's tiles."""
+
+    elements: Elements
+    head_dim: int
+    head_dim_v: int
+    features: Features
+    packed_rows: int = 0  # in decoding, these are the queries of all heads of a GQA group
+
+    @property
+    def widest(self) -> int:
+        return max(self.head_dim, self.head_dim_v)
+
+    @property
+    def is_bulky(self) -> bool:
+        """Whether a row takes so much shared memory that only small tiles fit, or none."""
+        return self.elements.splits_operands or self.widest > WIDEST_SUM
 
 
 class Family:
@@ -36,8 +55,6 @@ class Family:
 
     alignment = 16  # of rows in global memory, in bytes, unless an element is wider
     is_fast = True  # whether it can ever beat another family that also runs
-    fewest_keys = 0  # with a smaller block_k, the next family is faster
-    fewest_rows = 0  # so it is in decoding, if a GQA group has fewer queries
     searched_tiles: tuple[tuple[int, ...], ...]  # `autotune` tries these values of `Tiles`' fields
 
     backward_plans: tuple[tuple[str, ...], ...]
@@ -51,19 +68,28 @@ class Family:
     # so many of them, however narrow the heads are.
     simulated_work, least_work_per_score = 2**28, 128
 
-    def why_not(self, gpu: Gpu, element: Element) -> str | None:
+    def why_not(self, gpu: Gpu, elements: Elements) -> str | None:
         """Return why the kernels cannot run, as the end of a sentence, or None if they can."""
-        if not element.has_tensor_cores:
-            return f"takes float16 or bfloat16, and the arrays are {element.dtype}"
-        return None
+        return "has no tensor cores for float64" if elements.dtype == "float64" else None
 
-    def forward_tiles(self, widest: int, features: Features, rows: int) -> Iterator[Tiles]:
-        """Yield tiles from the fastest to the smallest. `rows` is `specialise`'s `packed_rows`."""
+    def forward_tiles(self, problem: Problem) -> Iterator[Tiles]:
+        """Yield tiles from the fastest to the smallest."""
         raise NotImplementedError
 
-    def backward_tiles(self, widest: int, features: Features, gpu: Gpu) -> Iterator[Tiles]:
+    def backward_tiles(self, problem: Problem, gpu: Gpu) -> Iterator[Tiles]:
         """Yield the tiles of a backward pass, from the fastest to the smallest."""
         raise NotImplementedError
+
+    def fields(self, problem: Problem, columns: int) -> dict[str, Any]:
+        """Return a config's fields besides its sizes, for a kernel that sums so many columns."""
+        fields = problem.features.features() | problem.elements.elements()
+        # Only 16-bit weights are coarse enough to hide the optimised softmax's rounding.
+        fields["optimized_softmax"] = not problem.elements.splits_operands
+        return fields | {"column_groups": 2 if columns > WIDEST_SUM else 1}
+
+    def is_outrun(self, block_k: int | None, problem: Problem) -> bool:
+        """Return whether the next family's forward kernel is faster. None is the user's block_k."""
+        return False
 
     def why_switches_misfit(self, config: Any) -> str | None:
         """Return why the switches of a config do not suit its tiles, or None if they do."""
@@ -73,10 +99,12 @@ class Family:
         """Return the config that suits the size of the call's pages."""
         return config
 
-    def padded(self, head_dim: int, element: Element) -> int:
-        """Return the head_dim that the kernels work with, for which rows stay aligned."""
-        values = ceil_div(self.alignment, element.bytes)
-        return ceil_div(head_dim, values) * values
+    def padded(self, problem: Problem) -> Problem:
+        """Return the problem with the head dims that the kernels work with, in whole chunks."""
+        elements = problem.elements
+        values = max(elements.kv_element.chunk_values, elements.operand.chunk_values)
+        dim, dim_v = round_up(problem.head_dim, values), round_up(problem.head_dim_v, values)
+        return problem._replace(head_dim=dim, head_dim_v=dim_v)
 
     def can_address(self, layout: Layout, width: int) -> bool:
         """Return whether threads can use these rows in place, as rows of `width` values."""
@@ -88,7 +116,7 @@ class Family:
             and abs(token) < 2**31 * item_bytes
         )
 
-    def can_load(self, layout: Layout) -> bool:
+    def can_load(self, config: Specialisation, layout: Layout) -> bool:
         """Return whether addressable rows can also be loaded into tiles."""
         return True
 
@@ -97,8 +125,11 @@ class Family:
         reserved = _RESERVED_SHARED_BYTES
         by_memory = (gpu.shared_bytes + reserved) // (config.shared_bytes + reserved)
         by_registers = 65536 // (config.threads * config.registers_at_start)
-        # Each block has a tile of K or of V on its way, which this counts in 16-bit values.
-        enough = ceil_div(_BYTES_IN_FLIGHT, config.block_k * (config.head_dim + config.head_dim_v))
+        # Each block has a tile of K or of V on its way.
+        tile_bytes = (
+            config.block_k * (config.head_dim + config.head_dim_v) * config.kv_element.bytes
+        )
+        enough = ceil_div(2 * _BYTES_IN_FLIGHT, tile_bytes)
         return gpu.multiprocessors * min(by_memory, by_registers, enough)
 
     def forward_launches(

@@ -10,7 +10,7 @@ from ...kernels.backward.params import BackwardParams, Tensors
 from ...kernels.common.forward_params import ForwardParams
 from ...kernels.common.matrices import Tensor
 from ...kernels.common.schedule import Schedule
-from ...kernels.hopper.backward_producer import HopperBackwardParams
+from ...kernels.hopper.backward_producer import HopperBackwardParams, Maps
 from ...kernels.hopper.backward_wgmma import attention_backward
 from ...kernels.hopper.forward_wgmma import attention_forward
 from ...kernels.hopper.key_source import clipped_map
@@ -19,16 +19,15 @@ from ...kernels.hopper.producer import HopperForwardParams, Mapped
 from ...kernels.hopper.task_slots import PRODUCER_THREADS
 from ...language.tensor_maps import TensorMap
 from ...language.types import ABSENT
-from ...spec.element import Element
-from ...spec.features import Features
+from ...spec.element import Element, Elements
 from ...spec.gpu import Gpu
 from ...spec.hopper import HopperBackward, HopperSpecialisation
 from ...spec.launch import Launch
 from ...spec.layout import Layout
-from ...spec.specialisation import Specialisation
+from ...spec.specialisation import WIDEST_SUM, Specialisation
 from ..buffers import Buffer, Buffers, SizedCall
 from ..copies import zero_launch
-from .family import Family, Tiles
+from .family import Family, Problem, Tiles
 
 _MAX_STRIDE = 2**40
 _SWIZZLE_ROWS = 8  # a box must be a whole number of the swizzle's periods
@@ -38,36 +37,46 @@ class Hopper(Family):
     name = "wgmma"
     forward, backward = staticmethod(attention_forward), staticmethod(attention_backward)
     forward_config, backward_config = HopperSpecialisation, HopperBackward
-    fewest_keys, fewest_rows = 64, 65
     searched_tiles = (128, 192, 256), (64, 80, 96, 128, 176), (8, 12, 16)
     backward_plans = ("qkv",), ("q", "kv"), ("q", "k", "v")
     fewest_blocks_to_add = 4
 
-    def why_not(self, gpu: Gpu, element: Element) -> str | None:
+    def why_not(self, gpu: Gpu, elements: Elements) -> str | None:
         other = f"runs on sm_90 only, and the GPU is {gpu}" if gpu.capability != (9, 0) else None
-        return super().why_not(gpu, element) or other
+        return super().why_not(gpu, elements) or other
 
-    def forward_tiles(self, widest: int, features: Features, rows: int) -> Iterator[Tiles]:
+    def forward_tiles(self, problem: Problem) -> Iterator[Tiles]:
         # With narrow heads a softmax takes longer than its products, so more warpgroups must
         # share the tensor cores. Short blocks of keys waste less on the causal diagonal.
-        if widest <= 64:
-            is_long_diagonal = features.causal and not features.packs_heads
+        if problem.widest <= 64 and not problem.elements.converts:
+            is_long_diagonal = problem.features.causal and not problem.features.packs_heads
             yield Tiles(256, 64, 16) if is_long_diagonal else Tiles(192, 128, 12)
-        yield from (Tiles(128, keys, 8) for keys in (128, 96, 64, 32, 16))
+        warps = 4 if problem.head_dim_v > WIDEST_SUM else 8  # a second column group makes up 8
+        yield from (Tiles(16 * warps, keys, warps) for keys in (128, 96, 64, 32, 16))
 
-    def backward_tiles(self, widest: int, features: Features, gpu: Gpu) -> Iterator[Tiles]:
-        if widest <= 64 and not features.scales_first:  # a look-up for each score would spill
+    def backward_tiles(self, problem: Problem, gpu: Gpu) -> Iterator[Tiles]:
+        # A look-up for each score would spill.
+        if problem.widest <= 64 and not problem.features.scales_first:
             yield from (Tiles(128, 128, 8), Tiles(128, 96, 8))
         yield from (Tiles(128, columns, 8) for columns in (64, 48, 32, 16))
 
-    def for_pages(self, config: Any, call: SizedCall) -> Specialisation:
-        return _with_mapped_pages(config) if _box_rows(call, config) else config
+    def is_outrun(self, block_k: int | None, problem: Problem) -> bool:
+        """Short steps are slow, and so are tiles that a few queries leave mostly empty."""
+        fewest_keys, fewest_rows = (32, 17) if problem.is_bulky else (64, 65)
+        return (block_k or fewest_keys) < fewest_keys or 0 < problem.packed_rows < fewest_rows
 
-    def can_load(self, layout: Layout) -> bool:
+    def for_pages(self, config: Any, call: SizedCall) -> Specialisation:
+        return (
+            _with_mapped_pages(config)
+            if _box_rows(call, config) and not config.converts
+            else config
+        )
+
+    def can_load(self, config: Specialisation, layout: Layout) -> bool:
         """The TMA cannot step along an axis that is reversed or broadcast."""
         shape, strides = layout[:2]
         is_rising = min(strides) >= 0 and max(strides) < _MAX_STRIDE
-        return (is_rising and strides.count(0) == shape.count(1)) or 0 in shape
+        return (is_rising and strides.count(0) == shape.count(1)) or 0 in shape or config.converts
 
     def blocks_at_once(self, config: Specialisation, gpu: Gpu) -> int:
         return gpu.multiprocessors
@@ -93,12 +102,14 @@ class Hopper(Family):
     def backward_launches(
         self, call: Buffers, gpu: Gpu, config: Any, params: BackwardParams, inputs: Sequence[Buffer]
     ) -> list[Launch]:
-        boxes = zip(inputs, (64, 64, config.block_k, config.block_k), strict=True)
-        sources = [_source(config, x, _tensor_map(x, n, config.kv_element)) for x, n in boxes]
-        maps, rows = zip(*sources, strict=True)
+        maps = ABSENT
+        if config.maps_queries:
+            boxes = zip(inputs, (64, 64, config.block_k, config.block_k), strict=True)
+            sources = [_source(config, x, _tensor_map(x, n, config.element)) for x, n in boxes]
+            maps, rows = Maps(*(x[0] for x in sources)), [x[1] for x in sources]
+            params = params._replace(held=Tensors(*rows[:2]), streamed=Tensors(*rows[2:]))
         scheduler, launches = _scheduler(call, gpu, config, params.tasks.schedule)
-        params = params._replace(held=Tensors(*rows[:2]), streamed=Tensors(*rows[2:]))
-        whole = HopperBackwardParams(params, scheduler, *maps)
+        whole = HopperBackwardParams(params, scheduler, maps)
         return [*launches, Launch(attention_backward, config, whole, scheduler.blocks)]
 
 

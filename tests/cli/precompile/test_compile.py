@@ -66,6 +66,12 @@ def test_each_option_shows_in_the_kernels(listing):
     assert "forward_mma" not in text("--queries 17")
     assert "wgmma" not in text("--kernel mma")
     assert "sinks=float32" in text("--features sinks:float32")
+    assert "precision=tf32" in " ".join(listing("--arch sm_90 --dtype float32 --features tf32"))
+    assert "out_dtype=float32" in text("--features out")
+    assert "shares_kv" in text("--head-dim 576:512 --form paged --features latent")
+    fp8 = text("--form paged --append --features fp8_kv,k_scale")
+    assert all(x in fp8 for x in ("kv_dtype=float8_e4m3fn", "k_scale=float32", "quantises"))
+    assert "sinks=bfloat16" in text("--dtype float8_e4m3fn --features sinks")
 
 
 def test_says_which_combinations_do_not_exist(listing):
@@ -78,12 +84,12 @@ def test_says_which_combinations_do_not_exist(listing):
     ("arguments", "complaint"),
     [
         ("--arch sm_99", "--arch has 'sm_99'; use sm_75, sm_80"),
-        ("--head-dim 257", "--head-dim has '257'"),
+        ("--head-dim 513", "--head-dim has '513'"),
         ("--head-dim 64:0", "--head-dim has '64:0'"),
         ("--head-dim 64,128", "--head-dim has '64,128'"),
         ("--features score_mod", "--features has 'score_mod'"),
         ("--features none,mask", "use none alone"),
-        ("--features mask:float32", "only bias, alibi, sinks, rotary take a dtype"),
+        ("--features mask:float32", "v_scale, out take a dtype"),
         ("--features bias:int8", "one of float16"),
         ("--features bias,bias:float32", "two dtypes"),
         ("--features window,left_window", "one window"),
@@ -95,7 +101,7 @@ def test_says_which_combinations_do_not_exist(listing):
         ("--queries 0", "--queries is 0"),
         ("--jobs 0", "--jobs is 0"),
         ("--kernel wgmma", "runs on sm_90 only"),
-        ("--kernel mma --dtype float32", "takes float16 or bfloat16"),
+        ("--kernel mma --dtype float64", "no tensor cores for float64"),
         (
             "--kernel auto wgmma --head-dim 8:4",
             "--arch sm_80 --dtype float16 --head-dim 8:4 --form dense --features none "

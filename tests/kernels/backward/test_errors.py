@@ -5,11 +5,11 @@ import pytest
 
 import numba_fa
 from numba_fa import KernelConfig
-from numba_fa.plan.passes import plan_passes
 from numba_fa.spec.features import Features
 
 from ...gpus import GPUS
 from ...support import int32, random_qkv, rounded_forward
+from ...support.planning import plan_passes
 
 
 def halve(score, batch, head, q_index, k_index):

@@ -15,12 +15,11 @@ from numba_fa.compiler.resources import count_matching as count
 from numba_fa.kernels.ampere import backward_mma
 from numba_fa.kernels.hopper import backward_wgmma
 from numba_fa.kernels.simple import backward_simple
-from numba_fa.plan.passes import plan_passes
 from numba_fa.spec.element import Element
 from numba_fa.spec.features import Features
 
 from ...gpus import GPUS
-from ...support.planning import launches_of
+from ...support.planning import launches_of, plan_passes
 from ..test_machine_code import SPILL_BUDGET, uses_float64
 
 pytestmark = pytest.mark.compiler
