@@ -3,6 +3,7 @@
 import argparse
 import json
 import time
+from fnmatch import fnmatchcase
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,7 +12,8 @@ import numba_fa
 
 from . import fa3
 from .cases import SUITES
-from .serving.cases import STEPS, matching
+from .elements.cases import CASES
+from .serving.cases import STEPS
 
 # Each suite's module, and the options that it takes. A module has measure(options),
 # table(results) and, if its results have cells, plot(results, path).
@@ -23,6 +25,7 @@ _SUITES = {
     "decode": ("decode", ("dtype",)),
     "serving": ("serving.suite", ("cases",)),
     "sweep": ("sweep.suite", ("seed", "count")),
+    "elements": ("elements.suite", ("cases",)),
     "variants": ("variants", ("dtype",)),
     "varlen": ("varlen", ("dtype",)),
     "llama": ("llama", ()),
@@ -85,7 +88,8 @@ def _parse_options() -> argparse.Namespace:
         default="grid",
         help="the standard grid (default), shapes of real models, peaked scores, the grid's "
         "backward pass, the memory of training, decoding from a KV cache, a server's steps, "
-        "random calls beside the fastest peer of each, masks and score modifications, packed "
+        "random calls beside the fastest peer of each, float32, fp8 and wide heads, "
+        "masks and score modifications, packed "
         "sequences of mixed lengths, a Llama model in transformers, the costs besides the kernel, "
         "memory over 100,000 calls, or the gradients' error at large scores",
     )
@@ -110,7 +114,8 @@ def _parse_options() -> argparse.Namespace:
         "--cases",
         nargs="+",
         metavar="NAME",
-        help="of the serving suite, by name or by a pattern such as 'mixed-*'; default: all",
+        help="of the serving or the elements suite, by name or by a pattern such as 'mixed-*'; "
+        "default: all",
     )
     parser.add_argument("--seed", type=int, help="of the sweep's calls; default: 0")
     parser.add_argument("--count", type=int, help="of the sweep's calls; default: 200")
@@ -129,9 +134,10 @@ def _parse_options() -> argparse.Namespace:
             parser.error(f"the {options.suite} suite does not take --{name}")
     if options.count is not None and options.count < 1:
         parser.error(f"--count is {options.count}; use 1 or more")
+    names = list(STEPS) if options.suite == "serving" else [x.name for x in CASES]
     for pattern in options.cases or ():
-        if not matching([pattern]):
-            parser.error(f"no case matches {pattern!r}; the cases are {', '.join(STEPS)}")
+        if not any(fnmatchcase(name, pattern) for name in names):
+            parser.error(f"no case matches {pattern!r}; the cases are {', '.join(names)}")
     return options
 
 

@@ -9,7 +9,7 @@ from tqdm import tqdm
 from numba_fa.arrays.operands import Operands
 from numba_fa.compiler.cubins import KernelSpec, compile_all, is_cached
 from numba_fa.engine.call import make_call
-from numba_fa.plan.forward import kernels_for_more_keys
+from numba_fa.plan.forward import kernels_for_more_keys, with_v_in_k
 from numba_fa.plan.operations import check_call, plan_call, plan_gradients
 from numba_fa.spec.call import for_training
 from numba_fa.spec.gpu import Gpu
@@ -34,7 +34,9 @@ def kernels_of(
     options = {name: x for name, x in arguments.items() if name not in tensors}
     spec, tensors, scalars = make_call("forward", tensors, options)
     spec = for_training(spec, learnt) if learnt else spec
-    call = check_call(spec, scalars, list(map(layout_of, Operands(tensors, None).descriptions)))
+    operands = Operands(tensors, None)
+    layouts = list(map(layout_of, operands.descriptions))
+    call = check_call(with_v_in_k(spec, layouts) if operands.is_aliased else spec, scalars, layouts)
     kernels = [*(x[:2] for x in plan_call(call, gpu)), *kernels_for_more_keys(call, gpu)]
     if learnt:
         kernels += [x[:2] for x in plan_gradients(call, gpu, is_dout_broadcast=False)]
