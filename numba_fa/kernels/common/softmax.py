@@ -36,7 +36,7 @@ _FLOAT32_MAX = np.finfo(np.float32).max
 # rounding error of m * scale in the exponent, which is harmless only while that product is small.
 FUSED_LIMIT = np.float32(256)
 
-_SINK_GAP = np.float32(12)  # a score is a sink if it leaves its neighbours 2^-12 of its weight
+_SINK_GAP = np.float32(16)  # a score is a sink if it leaves its neighbours 2^-16 of its weight
 
 
 @struct
