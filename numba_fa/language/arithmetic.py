@@ -51,6 +51,11 @@ def multiply(a: Float, b: Float) -> Float:
     return a * b
 
 
+def pinned(x: Float) -> Float:
+    """Return x, which the compiler must compute before this point, and not after a later join."""
+    return x
+
+
 def exp2(x: Float) -> Float:
     """Return 2^x. In float32 this is one instruction, accurate to 2 units in the last place."""
     return np.exp2(x)

@@ -1,7 +1,9 @@
 """Fills in the run-time structs that the forward and the backward kernels share."""
 
+import math
 from functools import lru_cache
 
+from ..kernels.common.bias import Bias
 from ..kernels.common.captures import (
     Arrays,
     DerivativeCaptures,
@@ -34,7 +36,7 @@ from ..spec.features import Features
 from ..spec.launch import FAULT_RECORD, Launch
 from ..spec.specialisation import Specialisation
 from ..spec.tensors import SCALES
-from .buffers import SizedCall
+from .buffers import Buffer, SizedCall
 
 _split_scale = lru_cache(maxsize=256)(split_scale)
 
@@ -109,13 +111,19 @@ def scoring(call: SizedCall, config: Specialisation) -> Scoring:
     return Scoring(
         _split_scale(config, call.scalars, call.head_dim),
         call["alibi_slopes"].table(trailing_axes=2) if config.alibi_slopes else ABSENT,
-        call["bias"].table() if config.bias else ABSENT,
+        _bias(call["bias"]) if config.bias else ABSENT,
         ScoreCaptures(*_captured(call, "score_mod")) if config.score_mod else ABSENT,
         DerivativeCaptures(*_captured(call, "score_mod_derivative")) if has_derivative else ABSENT,
         call["sinks"].table(trailing_axes=2) if config.sinks else ABSENT,
         dropout_params(call["seed"].number, call.scalars) if config.dropout else ABSENT,
         descale(call, config),
     )
+
+
+def _bias(bias: Buffer) -> Bias:
+    (*steps, key), width = bias.strides(4), bias.layout.item_bytes
+    is_aligned = math.gcd(bias.layout.misalignment, *steps) % (2 * width) == 0
+    return Bias(bias.table(), key == width and is_aligned)
 
 
 def descale(call: SizedCall, config: Features) -> Descale:

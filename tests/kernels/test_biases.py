@@ -7,6 +7,7 @@ import pytest
 from numba_fa import KernelConfig
 
 from ..support import (
+    assert_same_bits,
     attend,
     bfloat16,
     check_attention,
@@ -122,3 +123,14 @@ def test_alibi_where_both_products_have_one_shape(backend, block_q, size):
     q, k, v = random_qkv(20, 3 * size, dim=size)
     config = KernelConfig("wgmma", block_q=block_q, block_k=size)
     check_attention(backend, q, k, v, alibi_slopes=np.float32([0.05]), config=config)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_a_bias_gives_the_same_bits_whether_or_not_it_is_read_in_pairs(backend, kernel, dtype):
+    arrays, wide = random_qkv(3, 37, dim=8), random_floats(3, 40, dtype=dtype)
+    odd = np.empty((3, 39), dtype)[:, 1:38]
+    odd[:] = wide[:, :37]
+    for window in None, (31, None):  # this one's first block starts at an odd key
+        how = {"window": window, "config": small_config(kernel)}
+        out, _ = check_attention(backend, *arrays, bias=wide[:, :37], **how)
+        assert_same_bits(attend(backend, *arrays, bias=odd, **how), out)

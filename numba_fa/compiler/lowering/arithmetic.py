@@ -92,6 +92,12 @@ def _multiply(builder: Any, a: Any, b: Any) -> Any:
     return _call_by_precision(builder, "__nv_fmul_rn", "__nv_dmul_rn", a, b)
 
 
+@emits(arithmetic.pinned, _like_first)
+def _pinned(builder: Any, x: Any) -> Any:
+    kind = ir.FunctionType(x.type, [x.type])
+    return builder.asm(kind, "", "=f,0" if x.type == _F32 else "=d,0", [x], side_effect=True)
+
+
 @emits(arithmetic.exp2, _like_first)
 def _exp2(builder: Any, x: Any) -> Any:
     return _call_by_precision(builder, "llvm.nvvm.ex2.approx.ftz.f", "__nv_exp2", x)

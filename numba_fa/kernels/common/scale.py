@@ -43,10 +43,15 @@ class Scale(NamedTuple):
                         scores[m, n, r, 1] = tanh(scores[m, n, r, 1] * self.factor)
 
     def apply_factor(self, config: Specialisation, scores: Registers) -> None:
-        """Multiply the scores by the part of the scale or the cap that `magnitude` leaves out."""
-        factor = self.cap if config.softcapped else self.factor
-        if config.scales_first or (not config.softcapped and factor != ONE):
-            scale_rows(scores, factor)
+        """Multiply the scores by `outer_factor`, unless a bias does that as it is added."""
+        if not config.bias:
+            factor = self.outer_factor(config)
+            if config.scales_first or (not config.softcapped and factor != ONE):
+                scale_rows(scores, factor)
+
+    def outer_factor(self, config: Specialisation) -> Real:
+        """Return the part of the scale or the cap that `magnitude` leaves out."""
+        return self.cap if config.softcapped else self.factor
 
 
 def split_scale(config: Specialisation, scalars: Scalars, head_dim: int) -> Scale:

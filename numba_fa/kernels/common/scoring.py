@@ -8,11 +8,12 @@ from ...language.failures import mark_if
 from ...language.types import Registers, When
 from ...spec.element import Element
 from ...spec.specialisation import Specialisation
+from .bias import Bias
 from .captures import DerivativeCaptures, ScoreCaptures
 from .descale import Descale
 from .dropout import Dropout
 from .faults import SCORE_MOD
-from .fragments import column_of, row_of, scale_rows
+from .fragments import column_of, index_of, row_of, scale_rows
 from .scale import Scale
 from .softmax import OnlineSoftmax
 from .tables import Table
@@ -23,7 +24,7 @@ from .task import Corner, Task
 class Scoring(NamedTuple):
     scale: Scale
     slopes: Annotated[Table, When(Table, "alibi_slopes")]
-    bias: Annotated[Table, When(Table, "bias")]
+    bias: Annotated[Bias, When(Bias, "bias")]
     captured: Annotated[ScoreCaptures, When(ScoreCaptures, "score_mod")]
     derivative: Annotated[DerivativeCaptures, When(DerivativeCaptures, "score_mod_derivative")]
     sinks: Annotated[Table, When(Table, "sinks")]
@@ -55,16 +56,18 @@ class Scoring(NamedTuple):
         task: Task,
         corner: Corner,
     ) -> bool:
-        """Apply ALiBi, the bias and `score_mod`, which all come after the soft cap.
+        """Apply the bias, ALiBi and `score_mod`, which all come after the soft cap.
 
         Return whether `score_mod` failed for any score. Each such score is replaced by a mark.
 
         `derivatives` is written only if there is a `score_mod_derivative`.
         """
+        if config.bias:
+            self.bias.add(config, scores, self.scale.outer_factor(config), task, corner)
         if config.alibi_slopes:
             self._add_alibi(config, config.alibi_slopes, scores, task, corner)
-        if config.bias or config.score_mod:
-            return self._apply_bias_and_score_mod(config, scores, derivatives, task, corner)
+        if config.score_mod:
+            return self._apply_score_mod(config, scores, derivatives, task, corner)
         return False
 
     def _add_alibi(
@@ -96,7 +99,7 @@ class Scoring(NamedTuple):
                         distance = abs(ahead + config.real(int32(8 * n + c - below)))
                         scores[m, n, r, c] = fma(slope, distance, scores[m, n, r, c])
 
-    def _apply_bias_and_score_mod(
+    def _apply_score_mod(
         self,
         config: Specialisation,
         scores: Registers,
@@ -104,32 +107,23 @@ class Scoring(NamedTuple):
         task: Task,
         corner: Corner,
     ) -> bool:
-        """Add the bias and then call `score_mod`. Return whether any call failed."""
+        """Call `score_mod` on each score. Return whether any call failed."""
         any_failed = False
         batch, (first_query, first_key) = int32(task.batch), corner
-        for m in unroll(range(scores.shape[0])):
-            for n in unroll(range(scores.shape[1])):
-                for i in unroll(range(4)):
-                    r, c = i // 2, i % 2
-                    query, key = first_query + row_of(m, r), first_key + column_of(n, c)
-                    head, token, key = task.locate(config, query, key)
-                    score = scores[m, n, r, c]
-                    if config.bias:
-                        score += config.real(self.bias.number(config.bias, batch, head, token, key))
-                    if config.score_mod:
-                        given, place = score, (batch, head, token, key)
-                        score, failed = config.score_mod(self.captured, given, *place)
-                        if config.score_mod_derivative:
-                            slope, lacks = config.score_mod_derivative(
-                                self.derivative, given, *place
-                            )
-                            derivatives[m, n, r, c] = slope
-                            failed |= lacks & (score != MINUS_INFINITY)
-                        score = mark_if(failed, SCORE_MOD, score)
-                        if config.bias and failed & (given == MINUS_INFINITY):
-                            score = given  # the bias hides this score, so the failure is harmless
-                        any_failed |= failed
-                    scores[m, n, r, c] = score
+        for i in unroll(range(scores.size)):
+            m, n, r, c = at = index_of(scores, i)
+            query, key = first_query + row_of(m, r), first_key + column_of(n, c)
+            head, token, key = task.locate(config, query, key)
+            given, place = scores[at], (batch, head, token, key)
+            score, failed = config.score_mod(self.captured, given, *place)
+            if config.score_mod_derivative:
+                derivatives[at], lacks = config.score_mod_derivative(self.derivative, given, *place)
+                failed |= lacks & (score != MINUS_INFINITY)
+            score = mark_if(failed, SCORE_MOD, score)
+            if config.bias and failed & (given == MINUS_INFINITY):
+                score = given  # the bias hides this score, so the failure is harmless
+            any_failed |= failed
+            scores[at] = score
         return any_failed
 
     def drop(
