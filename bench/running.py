@@ -33,6 +33,12 @@ class OnGpu:
         start, low = self._origin
         return self._ndarray(part.shape, part.dtype, start + (part.ctypes.data - low), part.strides)
 
+    def starts_with(self, part: Array) -> bool:
+        """Return whether `part` is the first columns of the array, and not all of them."""
+        whole = self._keep
+        is_alike = (part.ctypes.data, part.strides) == (whole.ctypes.data, whole.strides)
+        return is_alike and part.shape[:-1] == whole.shape[:-1] and part.shape < whole.shape
+
     def copy_back(self) -> None:
         self._host[:] = self._bytes.get()
 
@@ -45,15 +51,24 @@ class Capturing:
         self.on_host = make(*arrays)
 
 
-def to_backend(backend: str, x: Any) -> Any:
-    """Return an argument as `backend` needs it. A GPU copy has the same strides and alignment."""
+def to_backend(backend: str, x: Any, copies: list[OnGpu] | None = None) -> Any:
+    """Return an argument as `backend` needs it. A GPU copy has the same strides and alignment.
+
+    An array that is the first columns of an earlier one becomes a view of that one's copy.
+    """
+    copies = [] if copies is None else copies
     if isinstance(x, Capturing):
         return x.make(*to_backend(backend, x.arrays))
     if isinstance(x, list | tuple):
-        return type(x)(to_backend(backend, item) for item in x)
+        return type(x)(to_backend(backend, item, copies) for item in x)
     if isinstance(x, dict):
-        return {name: to_backend(backend, item) for name, item in x.items()}
-    return OnGpu(x).array if backend == "cuda" and isinstance(x, np.ndarray) else x
+        return {name: to_backend(backend, item, copies) for name, item in x.items()}
+    if backend != "cuda" or not isinstance(x, np.ndarray):
+        return x
+    if earlier := next((copy for copy in copies if copy.starts_with(x)), None):
+        return earlier.view(x)
+    copies.append(OnGpu(x))
+    return copies[-1].array
 
 
 def on_host(options: dict[str, Any]) -> dict[str, Any]:

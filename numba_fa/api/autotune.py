@@ -15,7 +15,7 @@ from ..engine.timing import Repeater, repeat, seconds_per_call
 from ..frameworks.torch import detached
 from ..plan.buffers import SizedCall
 from ..plan.families import FAMILIES
-from ..plan.forward import choose_config
+from ..plan.forward import choose_config, with_v_in_k
 from ..plan.operations import check_call
 from ..plan.search import Complete, neighbours, tilings
 from ..runtime.availability import require_gpu
@@ -63,7 +63,9 @@ def autotune(
     tensors, options = {"q": q, "k": k, "v": v}, {"config": config}
     add_keywords(tensors, options, features)
     spec, tensors, scalars = make_call("forward", tensors, options)
-    layouts = list(map(layout_of, Operands(tensors, None).descriptions))
+    operands = Operands(tensors, None)
+    layouts = list(map(layout_of, operands.descriptions))
+    spec = with_v_in_k(spec, layouts) if operands.is_aliased else spec
     call, device = check_call(spec, scalars, layouts), layouts[0].device
     if device == HOST:
         raise TypeError("q is on the host, and only a GPU can be timed; pass arrays on a GPU")
@@ -104,7 +106,7 @@ def problem_class(call: SizedCall, gpu: Gpu) -> autotune_cache.ProblemClass:
     sizes |= {"group": call.group} | ({} if left is None else {"window_left": left + 1})
     sizes |= {"window_right": right} if right else {}
     used = [x for x in spec.inputs if x in Keywords.__annotations__ and x != "block_summary"]
-    used += ["softcap"] * spec.features.softcapped
+    used += ["softcap"] * spec.features.softcapped + ["shares_kv"] * spec.features.shares_kv
     used += [name for name in ("score_mod", "mask_mod") if getattr(spec.features, name)]
     return {
         "gpu": str(gpu),

@@ -63,6 +63,11 @@ def add_keywords(
 def add_elements(tensors: dict[str, Any], options: dict[str, Any], *values: Any) -> None:
     """Add those of the scales, `out_dtype` and `precision` that were given."""
     for name, value in zip(_ELEMENT_KEYWORDS, values, strict=True):
-        is_array = name in SCALES and any(hasattr(value, mark) for mark in _MARKS_OF_ARRAYS)
         if value is not None:
-            (tensors if is_array and not isinstance(value, np.generic) else options)[name] = value
+            (tensors if name in SCALES and _is_array(value) else options)[name] = value
+
+
+def _is_array(value: Any) -> bool:
+    if isinstance(value, (int, float, np.generic)):  # Dynamo cannot ask a symbol for attributes
+        return False
+    return any(hasattr(value, mark) for mark in _MARKS_OF_ARRAYS)

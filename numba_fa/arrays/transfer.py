@@ -55,22 +55,36 @@ def via_gpu(
 def via_host(
     run: Runner, device: int, layouts: Sequence[Layout], written: Sequence[bool]
 ) -> Runner:
-    """Wrap `run` to work on host copies of device arrays, with the same strides and alignment."""
+    """Wrap `run` to work on host copies of device arrays, with the same strides and alignment.
+
+    Arrays whose spans meet share one copy, or writing one back would undo the writes to another.
+    """
 
     def run_on_copies(addresses: list[int], stream: int) -> None:
-        spans = [layout.span for layout in layouts]
-        copies = [np.empty(len(span) + 16, np.uint8) for span in spans]
-        starts = [address + span.start for address, span in zip(addresses, spans, strict=True)]
-        mirrors = [
-            copy.ctypes.data + (start - copy.ctypes.data) % 16
-            for copy, start in zip(copies, starts, strict=True)
-        ]
-        places = list(zip(mirrors, starts, spans, strict=True))
+        pairs = zip(addresses, layouts, strict=True)
+        spans = [range(address + x.span.start, address + x.span.stop) for address, x in pairs]
+        shifts, copies = [0] * len(spans), []
         with driver.on_device(device):
-            for mirror, start, span in places:
-                driver.download(mirror, start, len(span), stream)
-            run([mirror - span.start for mirror, _, span in places], stream)
-            for mirror, start, span in compress(places, written):
-                driver.upload(start, mirror, len(span), stream)
+            for whole, members in _joined(spans):
+                copies.append(copy := np.empty(len(whole) + 16, np.uint8))
+                mirror = copy.ctypes.data + (whole.start - copy.ctypes.data) % 16
+                driver.download(mirror, whole.start, len(whole), stream)
+                for i in members:
+                    shifts[i] = mirror - whole.start
+            run([address + shift for address, shift in zip(addresses, shifts, strict=True)], stream)
+            for span, shift in compress(zip(spans, shifts, strict=True), written):
+                driver.upload(span.start, span.start + shift, len(span), stream)
 
     return run_on_copies
+
+
+def _joined(spans: Sequence[range]) -> list[tuple[range, list[int]]]:
+    """Return the unions of the spans that overlap, each with the numbers of its spans."""
+    unions: list[tuple[range, list[int]]] = []
+    for i in sorted(range(len(spans)), key=lambda i: spans[i].start):
+        if unions and spans[i].start < unions[-1][0].stop:
+            whole, members = unions.pop()
+            unions.append((range(whole.start, max(whole.stop, spans[i].stop)), [*members, i]))
+        else:
+            unions.append((spans[i], [i]))
+    return unions

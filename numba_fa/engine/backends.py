@@ -3,6 +3,7 @@
 import math
 import traceback
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from ..plan.forward import choose_config
 from ..runtime.availability import require_gpu, why_simulate
 from ..simulator import launcher as simulator
 from ..simulator.settings import current as simulation_settings
+from ..spec.call import Spec
+from ..spec.kernel_config import switches_of
 from ..spec.layout import HOST
 from ..spec.specialisation import CELL_TOKENS, round_up
 
@@ -46,6 +49,14 @@ def choose_backend(backend: str, device: int, stream: Any) -> tuple[str, int]:
             "stream was given, but the simulator runs host arrays on none; leave it out"
         )
     return backend, HOST
+
+
+def for_fallback(spec: Spec) -> Spec:
+    """Choose "simple" for float32, on which the simulator finishes a small call far sooner."""
+    is_open = spec.config.kernel is None and not switches_of(spec.config)
+    if spec.splits_operands and is_open:
+        return replace(spec, config=replace(spec.config, kernel="simple"))
+    return spec
 
 
 def warn_of_fallback() -> None:

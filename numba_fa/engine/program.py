@@ -18,7 +18,7 @@ from ..spec.call import Call, Operation, Spec
 from ..spec.launch import Launch, Runner
 from ..spec.layout import HOST, Descriptions, Layout, layout_of
 from ..spec.scalars import Scalars
-from .backends import FALLBACK, check_fallback_size, choose_backend, warn_of_fallback
+from .backends import FALLBACK, check_fallback_size, choose_backend, for_fallback, warn_of_fallback
 from .call import Named, check_options, describe_call, sort_arguments
 from .host_checks import with_checks
 from .writes import WriteChecks
@@ -72,6 +72,8 @@ def bind(
     layouts = list(map(layout_of, descriptions))
     if is_aliased:
         spec = with_v_in_k(spec, layouts)
+    if where[0] == FALLBACK:
+        spec = for_fallback(spec)
     program, call = program_for(spec, where), check_call(spec, scalars, layouts)
     check_writes = WriteChecks(call) if spec.written else None
     start, scratch = program.prepare(call)

@@ -7,6 +7,11 @@ from ..arrays.operands import library_of
 from ..plan.buffers import Buffers
 from ..spec.layout import overlap
 
+_LATENT_ADVICE = (
+    ", or for a latent cache, a new v that is the same view of the new k, in the cache's dtype and "
+    "with no rotary tables"
+)
+
 
 class WriteChecks:
     def __init__(self, call: Buffers) -> None:
@@ -40,8 +45,10 @@ class WriteChecks:
                 and not self._is_one_write(i, j, addresses)
                 and overlap(layouts[j], addresses[j], layouts[i], addresses[i])
             ):
+                advice = _LATENT_ADVICE if {i, j} == {1, 2} and spec.appends else ""
                 raise ValueError(
-                    f"{spec.inputs[i]} overlaps {spec.inputs[j]} in memory; pass a separate array"
+                    f"{spec.inputs[i]} overlaps {spec.inputs[j]} in memory; "
+                    f"pass a separate array{advice}"
                 )
         for name, library in libraries.items():
             library.note_written(tensors[name])

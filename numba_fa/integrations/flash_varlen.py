@@ -60,6 +60,8 @@ def _attend_to_packed_keys(
             arguments["alibi_slopes"] = slopes.repeat_interleave(PARTS, 0)
         for name in "q_scale", "k_scale", "v_scale":
             if getattr(scale := options[name], "ndim", 0) == 2 and len(scale) > 1:
+                if len(scale) != (batch := count_sequences(queries.starts)):
+                    raise ValueError(f"{name[0]}_descale is {tuple(scale.shape)}; use {batch} rows")
                 arguments[name] = scale.repeat_interleave(PARTS, 0)
         origins = {
             f"cu_seqlens_{side}": f"seqused_{side} must fit each sequence of cu_seqlens_{side}, "

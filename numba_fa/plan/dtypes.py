@@ -38,10 +38,7 @@ def check_dtypes(dtypes: Mapping[str, str], out_dtype: Any, precision: str | Non
     usual = "bfloat16" if dtype == FLOAT8 else dtype
     out = usual if out_dtype is None else _checked_out_dtype(out_dtype, usual)
     if given_out not in (None, out):
-        raise TypeError(
-            f"out is {given_out}, and the result is {out}; give them one dtype, with out_dtype if "
-            "it is not q's"
-        )
+        raise TypeError(f"out is {given_out}, and the result is {out}; give them one dtype")
     kv = rows.get("k_cache", rows.get("k", dtype))
     kv_dtype, out_dtype = (None if x == dtype else x for x in (kv, out))
     return Elements(dtype, kv_dtype=kv_dtype, out_dtype=out_dtype, precision=precision)

@@ -35,7 +35,7 @@ class KernelConfig:
 
     Attributes:
         kernel: "wgmma" (sm_90), "mma" (sm_80 and later) or "simple" (any GPU). The first two use
-            tensor cores, and take float16 or bfloat16.
+            tensor cores, and take any dtype but float64.
         block_q: Queries per thread block. Each warp takes a multiple of 16 of them, and in
             "wgmma" exactly 16.
         block_k: Keys per step of the main loop: a multiple of 16, or of 8 for "simple".

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 MAX_TOKENS = 2**30  # positions, and differences between them, must fit in 32 bits
 MAX_SOFTCAP = 1e9  # far beyond any score, and scale / softcap must not underflow
@@ -44,10 +45,11 @@ def _check_softcap(name: str, cap: Any) -> float:
 
 
 def _check_factor(name: str, factor: Any) -> float:
-    _check_kind(name, factor, numbers.Real, "a number, an array or None")
-    if not float(_FLOAT32.tiny) <= factor <= float(_FLOAT32.max):
-        raise ValueError(f"{name} is {factor}; use a number above 0 that float32 can hold")
-    return float(factor)
+    _check_kind(name, factor, numbers.Real | bfloat16, "a number, an array or None")
+    with suppress(OverflowError):
+        if float(_FLOAT32.tiny) <= float(factor) <= float(_FLOAT32.max):
+            return float(factor)
+    raise ValueError(f"{name} is {factor}; use a number above 0 that float32 can hold")
 
 
 def check_probability(name: str, rate: Any) -> float:

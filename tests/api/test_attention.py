@@ -91,6 +91,13 @@ def cudasim(monkeypatch):
     forget_programs()
 
 
+@pytest.mark.filterwarnings("ignore:numba_fa is running in its CPU simulator")
+def test_auto_takes_many_small_heads_of_float32(cudasim):
+    x = np.zeros((4, 32, 8, 16), np.float32)
+    [launch], _ = plan_of(lambda backend: numba_fa.attention(x, x, x), GPUS["sm_90"])
+    assert launch.config.kernel == "simple"
+
+
 def test_auto_warns_once_that_it_simulates(cudasim):
     q, k, v = random_qkv(3, 3)
     with warnings.catch_warnings(record=True) as caught:

@@ -123,10 +123,10 @@ def test_fp8_tokens_are_appended_as_they_are(backend):
 def test_only_the_scale_of_k_shows_in_the_lse(backend):
     q, k, v = random_qkv(2, 5)
     run = partial(attend, backend, q, k.astype(float8), v.astype(float8), return_lse=True)
-    (out, lse), (half, same) = run(), run(v_scale=0.5)
+    (out, lse), (half, same) = run(), run(v_scale=bfloat16(0.5))
     assert_same_bits(lse, same)
     np.testing.assert_allclose(half, out / 2, atol=1e-7)
-    assert_same_bits(run(k_scale=0.25)[1], run(scale=0.25 / 4)[1])
+    assert_same_bits(run(k_scale=np.float16(0.25))[1], run(scale=0.25 / 4)[1])
 
 
 @pytest.mark.gpu

@@ -77,7 +77,9 @@ def test_float32_gradients():
 def test_latent_decoding_appends_and_attends(backend, kernel, page_size):
     length, dims = (140, (264, 128)) if backend == "simulator" else (1000, (576, 512))
     length = 20 if (backend, kernel) == ("simulator", "mma") else length
-    call = latent_cache(2, [length], (length + 17) // 16 * 16, dims, heads=3, page_size=page_size)
+    call = latent_cache(
+        2, [length], (length + 17) // 16 * 16, dims, new=2, heads=3, page_size=page_size
+    )
     check_kvcache(backend, **call, causal=True, config=config_for(backend, kernel))
 
 

@@ -14,6 +14,7 @@ from numba_fa.spec.call import for_training
 
 from ..support import (
     Capturing,
+    OnGpu,
     assert_accurate,
     assert_fault,
     attend_with_kvcache,
@@ -39,6 +40,25 @@ each_kernel = pytest.mark.parametrize("kernel", ["simple", "mma", "wgmma"])
 
 def names(driver):
     return [launch.name for launch in driver.launches]
+
+
+@on_stand_in
+def test_a_latent_cache_stays_one_array_on_the_gpu(driver):
+    call = random_cache(1, [3], 8, new=1, dim=264)
+    call |= {"v_cache": call["k_cache"][..., :128], "v": call["k"][..., :128]}
+    check_kvcache("cuda", **call, config=small_config("mma"))
+    assert any(getattr(launch.config, "shares_kv", False) for launch in driver.launches)
+
+
+@on_stand_in
+def test_the_simulator_writes_back_device_arrays_that_share_memory(driver):
+    q, k, v = random_qkv(1, 1, dim=8)
+    pool = OnGpu(host := np.zeros((1, 4, 2, 1, 8), np.float16))
+    caches = (pool.view(host[:, :, i]) for i in (0, 1))
+    new = to_backend("cuda", {"k": k, "v": v, "cache_seqlens": int32([2])})
+    numba_fa.attention_with_kvcache(to_backend("cuda", q), *caches, **new, backend="simulator")
+    pool.copy_back()
+    np.testing.assert_array_equal(host[:, 2], np.concatenate([k, v], 1))
 
 
 @each_kernel

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 
 from ...compiler.cubins import KernelSpec
+from ...engine.call import check_differentiable
 from ...plan.forward import FEW_TOKENS
 from ...plan.operations import plan_call, plan_gradients
 from ...spec.gpu import Gpu
@@ -44,6 +45,7 @@ def _launches(workload: Workload, sample: Sample, gpu: Gpu) -> Iterator[Launch]:
     if "mask" in call.spec.inputs:
         yield plan_call(workload.summary_call(sample), gpu)[-1]  # `block_summary` copies the mask
     if workload.backward and workload.form in TRAINED_FORMS:
+        check_differentiable(call.spec)
         # A bias, or sinks, may be learnt or fixed.
         learnt = ([(), (name,)] if name in call.spec.inputs else [()] for name in ("bias", "sinks"))
         determinism = [True] if workload.only_deterministic else [True, False]

@@ -91,6 +91,7 @@ def test_says_which_combinations_do_not_exist(listing):
         ("--features none,mask", "use none alone"),
         ("--features mask:float32", "v_scale, out take a dtype"),
         ("--features bias:int8", "one of float16"),
+        ("--features fp8_kv --backward", "has no backward pass"),
         ("--features bias,bias:float32", "two dtypes"),
         ("--features window,left_window", "one window"),
         ("--form varlen --features none key_range", "varlen has no key_range"),

@@ -28,6 +28,14 @@ def test_fp8_with_scales_eagerly_and_compiled(backend):
     assert_equal(compiled(call), out)
 
 
+def test_a_scale_may_be_a_symbol():
+    attend, call = on("simulator", config=SMALL), float8_call("cpu")
+    options = {"fullgraph": True, "dynamic": True, "backend": "aot_eager"}
+    compiled = torch.compile(lambda scale: attend(**call | {"v_scale": scale}), **options)
+    for scale in 0.5, 0.3:
+        assert_equal(compiled(scale), attend(**call | {"v_scale": scale}))
+
+
 def test_fp8_has_no_gradient():
     call = float8_call("cpu")
     call["q"].requires_grad_()
