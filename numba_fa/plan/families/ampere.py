@@ -78,4 +78,6 @@ def _bulky_tiles(problem: Problem) -> Iterator[Tiles]:
         yield Tiles(128, 32, 4)
     if problem.widest <= 128:
         yield Tiles(128, 32, 8)
-    yield from (Tiles(64, 32, 4), Tiles(64, 16, 4), Tiles(32, 16, 2), Tiles(16, 16, 1))
+    if problem.widest <= 128 or not problem.elements.splits_operands:  # or the terms would spill
+        yield Tiles(64, 32, 4)
+    yield from (Tiles(64, 16, 4), Tiles(32, 16, 2), Tiles(16, 16, 1))
