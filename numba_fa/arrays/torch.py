@@ -46,8 +46,8 @@ def no_gradient(name: str) -> ValueError:
 def refuse_transformed(name: str, tensor: Any) -> None:
     if not torch.compiler.is_compiling() and is_functorch_wrapped_tensor(tensor):
         raise TypeError(
-            f"{name} is under torch.vmap or another torch.func transform, which numba_fa does not "
-            "support; fold a mapped axis into the batch, and take gradients with torch.autograd"
+            f"{name} is under a torch.func transform, where all arrays must be tensors, and out, "
+            "stream and appending are refused; make the call outside"
         ) from None
 
 

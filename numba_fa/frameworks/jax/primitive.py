@@ -18,7 +18,7 @@ from ...plan.operations import check_call
 from ...spec.call import Spec
 from ...spec.layout import HOST, Descriptions, Layout, layout_of, numpy_dtype
 from ...spec.scalars import Scalars
-from .folding import fold
+from ..folding import fold
 
 _primitive = Primitive("numba_fa")
 _primitive.multiple_results = True
@@ -100,7 +100,7 @@ def _map(given: Sequence[Any], axes: Sequence[int | None], *, static: Static) ->
     def run_one(entry: dict[str, Any]) -> tuple[Any, ...]:
         return run(static, *map((shared | entry).get, static.spec.inputs))
 
-    if folded := fold(static.spec, mapped, shared):
+    if folded := fold(static.spec, mapped, shared, jax.numpy.broadcast_to):
         size = len(next(iter(mapped.values())))
         entry = {name: jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for name, x in mapped.items()}
         layouts = static.results([(shared | entry)[name] for name in static.spec.inputs])

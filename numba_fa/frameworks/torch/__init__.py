@@ -1,4 +1,4 @@
-"""Calls that PyTorch must see: for autograd, for `torch.compile`, or for a dispatch mode.
+"""Calls that PyTorch must see: for autograd, `torch.func`, `torch.compile` or a dispatch mode.
 
 This file does not import PyTorch. The package's other files do, and are imported only when needed.
 """
@@ -23,7 +23,7 @@ def needs_pytorch(tensors: dict[str, Any]) -> bool:
             return True
     state = torch._C
     has_mode = state._len_torch_dispatch_stack() or state._is_torch_function_mode_enabled()
-    return bool(has_mode or first.is_meta)
+    return bool(has_mode or first.is_meta or state._are_functorch_transforms_active())
 
 
 def outside_any_graph(function: Callable[..., Any], *arguments: Any) -> Any:

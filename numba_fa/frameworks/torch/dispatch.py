@@ -1,6 +1,5 @@
 """Chooses between a plain launch, an `autograd.Function` and an operator."""
 
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -9,13 +8,13 @@ from torch.autograd import forward_ad
 
 from ...arrays.library import Seed
 from ...arrays.torch import has_tangent, has_transform, no_gradient, random_seed, refuse_transformed
-from ...engine.call import check_differentiable, make_call
+from ...engine.call import make_call
 from ...engine.program import run
-from ...spec.call import Operation, Spec
-from ...spec.tensors import has_gradient
+from ...spec.call import Call, Operation
 from . import outside_any_graph
 from .autograd import call_with_autograd, is_intercepted
 from .encoding import fits_a_graph, has_symbols, needing_gradients
+from .gradients import check_recordable
 
 Named = dict[str, Any]
 
@@ -24,7 +23,7 @@ def call_pytorch(operation: Operation, tensors: Named, options: Named, stream: A
     # Only a tracer makes symbols, and it has a mode or tensors of its own.
     if not (torch.compiler.is_compiling() or (is_intercepted(tensors) and has_symbols(options))):
         return _call_eagerly(operation, tensors, options, stream)
-    if stream is None and fits_a_graph(operation, tensors, options):
+    if stream is None and not has_transform() and fits_a_graph(operation, tensors, options):
         from .operators import call_operator
 
         return call_operator(operation, tensors, options)  # the checks run inside it
@@ -34,28 +33,39 @@ def call_pytorch(operation: Operation, tensors: Named, options: Named, stream: A
 def _call_eagerly(operation: Operation, tensors: Named, options: Named, stream: Any) -> Any:
     call = make_call(operation, tensors, options, stream)
     spec, arrays, _ = call
+    if has_transform() and stream is None and not spec.written and _are_tensors(arrays):
+        from .transforms import call_transformed
+
+        return call_transformed(_with_seed(call))
     wanted = needing_gradients(arrays)
     refused = "stream" if stream is not None else "out" if "out" in spec.written else None
     has_operator = is_intercepted(arrays)
     if wanted and isinstance(arrays[spec.inputs[0]], torch.Tensor):
         if has_operator or has_transform() or forward_ad._current_level >= 0:
             _check_tensors(arrays)  # otherwise they are all plain
-        _check_recordable(spec, wanted, refused)
-    elif refused or not all(isinstance(x, (torch.Tensor, Seed)) for x in arrays.values()):
+        check_recordable(spec, wanted, refused)
+    elif refused or not _are_tensors(arrays):
         return run(call, stream)  # no operator can take this, so it refuses to be traced
 
-    if has_operator or (wanted and has_transform()):
+    if has_operator:
         from .operators import call_opaque_operator, call_operator
 
         plain = {name: x.item() if isinstance(x, np.generic) else x for name, x in options.items()}
         if fits_a_graph(operation, tensors, plain):
             return call_operator(operation, tensors, plain)
-        has_operator = True
-    if type(seed := arrays.get("seed")) is Seed and seed.value is None:
-        arrays["seed"] = random_seed(arrays["q"].device)  # the backward pass needs it too
-    if has_operator:
-        return call_opaque_operator(call)
-    return call_with_autograd(call, wanted) if wanted else run(call)
+        return call_opaque_operator(_with_seed(call))
+    return call_with_autograd(_with_seed(call), wanted) if wanted else run(call)
+
+
+def _are_tensors(arrays: Named) -> bool:
+    return all(isinstance(x, (torch.Tensor, Seed)) for x in arrays.values())
+
+
+def _with_seed(call: Call) -> Call:
+    """Draw any new seed here, since the backward pass needs it too."""
+    if type(seed := call.tensors.get("seed")) is Seed and seed.value is None:
+        call.tensors["seed"] = random_seed(call.tensors["q"].device)
+    return call
 
 
 def _check_tensors(arrays: Named) -> None:
@@ -70,16 +80,3 @@ def _check_tensors(arrays: Named) -> None:
         refuse_transformed(name, array)
         if has_tangent(array):
             raise no_gradient(name)
-
-
-@lru_cache(maxsize=1024)
-def _check_recordable(spec: Spec, wanted: tuple[str, ...], refused: str | None) -> None:
-    for name in wanted:
-        if not has_gradient(spec.operation, spec.inputs, name):
-            raise no_gradient(name)
-    if refused:
-        raise ValueError(
-            f"{refused} was given, but autograd is recording this call, and would not know of it; "
-            "leave it out"
-        )
-    check_differentiable(spec)

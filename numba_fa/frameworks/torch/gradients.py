@@ -1,9 +1,32 @@
 """The parts of a backward pass that the `autograd.Function`s and the operators share."""
 
 from collections.abc import Sequence
-from typing import Any
+from functools import lru_cache
+from typing import Any, NoReturn
 
 import torch
+
+from ...arrays.torch import no_gradient
+from ...engine.call import check_differentiable
+from ...spec.call import Spec
+from ...spec.tensors import has_gradient
+
+
+@lru_cache(maxsize=1024)
+def check_recordable(spec: Spec, wanted: tuple[str, ...], refused: str | None = None) -> None:
+    for name in wanted:
+        if not has_gradient(spec.operation, spec.inputs, name):
+            raise no_gradient(name)
+    if refused:
+        raise ValueError(
+            f"{refused} was given, but autograd is recording this call, and would not know of it; "
+            "leave it out"
+        )
+    check_differentiable(spec)
+
+
+def no_second_derivative(*_: Any) -> NoReturn:
+    raise RuntimeError("numba_fa's gradients have no gradient of their own; use no double backward")
 
 
 def save_attention(ctx: Any, tensors: dict[str, Any], out: Any, lse: Any) -> None:

@@ -24,7 +24,13 @@ from ...spec.scalars import Scalars
 from .cache_views import caches_of, guard_offsets, refill_copies, write_to_bases
 from .encoding import Encoded, decode, encode
 from .flops import count_flops
-from .gradients import backward_tensors, gradients_by_input, merge_gradients, save_attention
+from .gradients import (
+    backward_tensors,
+    gradients_by_input,
+    merge_gradients,
+    no_second_derivative,
+    save_attention,
+)
 from .seed import draw_seed
 
 Named = dict[str, Any]
@@ -192,10 +198,6 @@ def _save_merge(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.save_for_backward(*inputs[0])
 
 
-def _no_second_derivative(ctx: Any, *gradients: Any) -> None:
-    raise RuntimeError("numba_fa's gradients have no gradient of their own; use no double backward")
-
-
 def _define(name: str, operation: Operation, writes_caches: bool = False) -> Any:
     results = "(Tensor, Tensor)" if operation in ("forward", "merge") else "Tensor[]"
     more = _CACHE_PARAMETERS * writes_caches
@@ -221,7 +223,7 @@ _OPERATORS = {
     "summary": _define("block_summary", "summary"),
 }
 _OPERATORS["forward"].register_autograd(_gradients, setup_context=_save)
-_OPERATORS["backward"].register_autograd(_no_second_derivative)
+_OPERATORS["backward"].register_autograd(no_second_derivative)
 _OPERATORS["merge"].register_autograd(
     lambda ctx, *gradients: _with_no_others(ctx, merge_gradients(ctx, *gradients)),
     setup_context=_save_merge,

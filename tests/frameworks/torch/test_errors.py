@@ -40,31 +40,6 @@ def test_a_cache_has_no_gradient():
         on("simulator", numba_fa.attention_with_kvcache)(*leaves(), cache_seqlens=torch.tensor([3]))
 
 
-@pytest.mark.parametrize("transform", ["grad", "vmap", "jacfwd", "functionalize"])
-@pytest.mark.parametrize(
-    "function",
-    [lambda x: attend(x, x, x), lambda x: merge([x, x], [torch.zeros(1, 1, 5)] * 2)[0]],
-    ids=["attention", "merge"],
-)
-def test_a_transform_is_refused_by_name(transform, function):
-    x = random(1, 1, 5, 1, 4) if transform == "vmap" else random(1, 5, 1, 4)
-    with pytest.raises(TypeError, match=r"is under .*torch\.func.*torch\.autograd"):
-        getattr(torch.func, transform)(lambda x: function(x).sum())(x)
-
-
-def test_a_transform_is_refused_even_around_constants():
-    x = random(1, 5, 1, 4)
-    with pytest.raises(TypeError, match=r"the call is under .*torch\.func"):
-        torch.func.grad(lambda weight: (weight * attend(x, x, x)).sum())(random(1))
-
-
-def test_vmap_may_surround_a_call_that_it_does_not_map():
-    q, k, v = leaves()
-    mapped = torch.vmap(lambda weight: weight * attend(q, k, v))(torch.ones(2))
-    found, expected = (torch.autograd.grad(x.sum(), q) for x in (mapped, 2 * attend(q, k, v)))
-    assert_equal(found, expected)
-
-
 def test_gradients_have_no_gradient():
     q, k, v = leaves()
     [dq] = torch.autograd.grad(attend(q, k, v).sum(), q, create_graph=True)

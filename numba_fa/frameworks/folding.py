@@ -1,13 +1,12 @@
 """Folds the axis that `vmap` maps into the batch, so that one launch does the work of a loop."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import jax.numpy as jnp
-
-from ...engine.call import USER_FUNCTIONS
-from ...spec.call import Spec
-from ...spec.tensors import tensor_argument
+from ..engine.call import USER_FUNCTIONS
+from ..spec.call import Spec
+from ..spec.tensors import tensor_argument
 
 _NEVER_COPIED = {"q", "k", "v", "k_cache", "v_cache"}
 # Dropout depends on a sequence's place in the batch, and the other inputs cannot be stacked.
@@ -15,7 +14,7 @@ _UNFOLDABLE = {"seed", "cu_seqlens_q", "block_table", "block_summary"}
 
 
 def fold(
-    spec: Spec, mapped: dict[str, Any], shared: dict[str, Any]
+    spec: Spec, mapped: dict[str, Any], shared: dict[str, Any], broadcast_to: Callable[..., Any]
 ) -> tuple[Spec, list[Any]] | None:
     """Return a spec and its arrays, whose results have the elements of the loop's, in their order.
 
@@ -40,7 +39,7 @@ def fold(
             arrays.append(shared[name])
         elif has_batch and (not argument.broadcasts or (name in mapped and shape[0] == batch)):
             array = mapped[name].reshape(size, *shape) if name in mapped else shared[name]
-            whole = jnp.broadcast_to(array, (size, batch, *shape[1:]))
+            whole = broadcast_to(array, (size, batch, *shape[1:]))
             arrays.append(whole.reshape(size * batch, *shape[1:]))
         else:
             return None
