@@ -9,6 +9,7 @@ from .. import attention
 from . import flash_arguments as _arguments
 from . import flash_cache as _cache
 from . import flash_varlen as _varlen
+from .flash_package import install
 from .rotary import Rotary as _Rotary
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "install",
 ]
 
 

@@ -24,11 +24,11 @@ def call_into(out: Tensor | None, attend: Callable[..., Any], arguments: Options
     return copy_into(out, result)
 
 
-def copy_into(out: Tensor, result: Tensor) -> Tensor:
-    check_tensor("out", out, result.ndim)
+def copy_into(out: Tensor, result: Tensor, name: str = "out") -> Tensor:
+    check_tensor(name, out, result.ndim)
     if (out.shape, out.dtype, out.device) != (result.shape, result.dtype, result.device):
         raise ValueError(
-            f"out is {tuple(out.shape)} of {out.dtype} on {out.device}; the result is "
+            f"{name} is {tuple(out.shape)} of {out.dtype} on {out.device}; the result is "
             f"{tuple(result.shape)} of {result.dtype} on {result.device}"
         )
     return out.copy_(result)

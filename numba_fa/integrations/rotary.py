@@ -45,7 +45,7 @@ class Rotary(NamedTuple):
         if first.shape[0] == 0:
             return x
         # The lengths have not been checked yet.
-        positions = _positions(x, starts, first, advances).clamp(0, self.cos.shape[0] - 1)
+        positions = token_positions(x, starts, first, advances).clamp(0, self.cos.shape[0] - 1)
         exact = torch.promote_types(x.dtype, torch.float32)
         cos, sin = (table[positions].unsqueeze(-2).to(exact) for table in (self.cos, self.sin))
 
@@ -60,7 +60,7 @@ class Rotary(NamedTuple):
         return rotated
 
 
-def _positions(x: Tensor, starts: Tensor | None, first: Tensor, advances: bool) -> Tensor:
+def token_positions(x: Tensor, starts: Tensor | None, first: Tensor, advances: bool) -> Tensor:
     tokens = torch.arange(x.shape[-3], device=x.device)
     if starts is None:
         return first[:, None] + tokens * advances

@@ -9,9 +9,21 @@ import torch
 from .. import attention
 from ..frameworks.torch import operators  # noqa: F401 - a loaded graph needs the operators
 from .autocast import autocast
+from .jagged import attend_jagged
 from .numbers import number
+from .sdpa_patch import SdpaPatch
 
-__all__ = ["scaled_dot_product_attention"]
+__all__ = ["patch_sdpa", "scaled_dot_product_attention"]
+
+
+def patch_sdpa() -> SdpaPatch:
+    """Return a context manager under which every eager call of PyTorch's SDPA on a GPU runs here.
+
+    Calls that numba_fa does not support stay with PyTorch. The context's value counts both kinds,
+    in `numba_fa` and `pytorch`, and its `reasons` say why calls stayed. Where there is no GPU,
+    calls on the CPU run in the simulator.
+    """
+    return SdpaPatch(scaled_dot_product_attention)
 
 
 def scaled_dot_product_attention(
@@ -29,7 +41,7 @@ def scaled_dot_product_attention(
 
     Args:
         query: (..., heads, seq_q, head_dim). The axes before the last two are optional, and
-            broadcast between `query`, `key` and `value`.
+            broadcast between `query`, `key` and `value`. All three may be jagged nested tensors.
         key: (..., heads_kv, seq_k, head_dim).
         value: (..., heads_kv, seq_k, head_dim_v).
         attn_mask: Booleans, True where a query sees a key; or floats to add to the scores; or a
@@ -43,25 +55,29 @@ def scaled_dot_product_attention(
         (..., heads, seq_q, head_dim_v), with zeros for a query that sees no key.
 
     Raises:
-        TypeError, ValueError: For bad arguments, and for nested tensors.
+        TypeError, ValueError: For bad arguments.
     """
-    _check_dense("query", query)
-    _check_dense("key", key)
-    _check_dense("value", value)
+    _check_tensor("query", query)
+    _check_tensor("key", key)
+    _check_tensor("value", value)
     if type(is_causal) is not bool or type(enable_gqa) is not bool:
         raise TypeError(
             f"is_causal is {is_causal!r} and enable_gqa is {enable_gqa!r}; use True or False"
         )
     causal = "top_left" if is_causal else False
-    if attn_mask is not None and _is_causal_bias(attn_mask):
+    if attn_mask is not None and _is_causal_bias(attn_mask) and not query.is_nested:
         attn_mask, causal = None, _causal_alignment(attn_mask, query, key, is_causal)
     if attn_mask is not None:
-        _check_dense("attn_mask", attn_mask)
+        _check_tensor("attn_mask", attn_mask)
+        if query.is_nested or attn_mask.is_nested:
+            raise ValueError("attn_mask was given, but nested tensors take none; leave it out")
     device_type = "cuda" if query.is_cuda else "cpu"
     if autocasts := torch.is_autocast_enabled(device_type) and not query.is_meta:
         query, key, value = autocast(query), autocast(key), autocast(value)
 
     options = {"scale": number(scale), "causal": causal, "dropout": number(dropout_p)}
+    if query.is_nested or key.is_nested or value.is_nested:
+        return attend_jagged(query, key, value, enable_gqa, options)
     q, k, v = query.shape, key.shape, value.shape
     is_usual = (
         len(q) == len(k) == len(v) == 4
@@ -202,14 +218,9 @@ def _unexpanded(mask: Any) -> Any:
     return mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
 
 
-def _check_dense(name: str, x: Any) -> None:
+def _check_tensor(name: str, x: Any) -> None:
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"{name} is a {type(x).__name__}; pass a tensor")
-    if x.is_nested:
-        raise TypeError(
-            f"{name} is a nested tensor; pass a dense one, or give the values and offsets to "
-            "numba_fa.attention_varlen"
-        )
 
 
 def _check_mask_shape(name: str, mask: Any, scores: tuple[int, ...]) -> None:

@@ -33,6 +33,10 @@ _records = [SIMULATOR_FAULT_RECORD]
 _lock = threading.Lock()
 
 
+class EarlierCallError(ValueError):
+    """A kernel of an earlier call found a bad value. The present call may be valid."""
+
+
 def watch(address: int) -> None:
     """Clear the fault record at `address`, which GPUs can write, and check it in later calls."""
     record = ctypes.c_int64.from_address(address)
@@ -54,7 +58,7 @@ def raise_recorded_fault() -> None:
             with _lock:
                 word, record.value = record.value, faults.NO_FAULT
             if word:
-                raise ValueError(_describe(word))
+                raise EarlierCallError(_describe(word))
 
 
 def _describe(word: int) -> str:

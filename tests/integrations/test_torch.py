@@ -10,6 +10,7 @@ from .torch_support import choose_backend, small_tiles, torch  # noqa: F401
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
+from numba_fa.integrations import jagged as jagged_integration
 from numba_fa.integrations import torch as integration
 from numba_fa.integrations.torch import scaled_dot_product_attention as ours
 
@@ -22,6 +23,7 @@ simulated = pytest.mark.parametrize("backend", ["simulator"])
 @pytest.fixture(autouse=True)
 def calls(torch, backend, monkeypatch):
     torch.manual_seed(0)
+    choose_backend(monkeypatch, jagged_integration, backend)
     return choose_backend(monkeypatch, integration, backend)
 
 
@@ -211,11 +213,51 @@ def test_what_pytorch_refuses_is_refused(backend, q, k, options, message):
         ours(*arguments, **options)
 
 
+def jagged(backend, lengths, heads):
+    """A leaf of packed tokens, and their offsets."""
+    device, width = ("cuda", 16) if backend == "cuda" else ("cpu", 4)
+    leaf = torch.randn(sum(lengths), *heads, width, device=device, requires_grad=True)
+    return leaf, torch.tensor([0, *lengths], device=device).cumsum(0)
+
+
+def nested(values, offsets):
+    return torch.nested.nested_tensor_from_jagged(values, offsets).transpose(1, -2)
+
+
+@pytest.mark.parametrize("heads", [((2,), (1,)), ((), ())], ids=["grouped", "no heads"])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_jagged_tensors_attend_within_each_sequence(backend, heads, is_compiled):
+    (q, q_offsets), (k, offsets) = map(jagged, [backend] * 2, ([3, 0, 2], [4, 1, 2]), heads)
+    v, query = torch.randn_like(k, requires_grad=True), nested(q, q_offsets)
+    options = {"is_causal": True, "enable_gqa": bool(heads[0])}
+    function = torch.compile(ours, fullgraph=True, backend="aot_eager") if is_compiled else ours
+    out = function(query, nested(k, offsets), nested(v, offsets), **options)
+    found = (out + query).transpose(1, -2).values()
+
+    parts = zip(q.split([3, 0, 2]), k.split([4, 1, 2]), v.split([4, 1, 2]), strict=True)
+    with sdpa_kernel(SDPBackend.MATH):
+        outs = [theirs(*(x.transpose(0, -2) for x in each), **options) for each in parts]
+    expected = q + torch.cat([x.transpose(0, -2) for x in outs])
+    torch.testing.assert_close(found, expected)
+    gradients = (torch.autograd.grad(x.square().sum(), (q, k, v)) for x in (found, expected))
+    torch.testing.assert_close(*gradients)
+
+
 @simulated
-def test_nested_tensors_are_refused():
-    x = torch.nested.nested_tensor([torch.ones(3, 1, 4), torch.ones(2, 1, 4)], layout=torch.jagged)
-    with pytest.raises(TypeError, match=r"query is a nested tensor.*attention_varlen"):
-        ours(x, x, x)
+def test_nested_tensors_that_are_not_packed_batches_are_refused(backend):
+    values, offsets = jagged(backend, [3, 2], [2])
+    x = nested(values, offsets)
+    gaps = torch.nested.nested_tensor_from_jagged(values, offsets, lengths=torch.tensor([2, 2]))
+    for arguments, message in [
+        ((x, x, torch.ones(2, 2, 3, 4)), "value has the layout torch.strided"),
+        ((x.transpose(1, 2), x, x), r"query is .*use \(batch, heads, jagged seq"),
+        ((x, x, nested(values, torch.tensor([0, 1, 5]))), "same offsets in key and value"),
+        ((gaps.transpose(1, 2), x, x), "query has gaps"),
+        ((x, *[nested(values[:, :1], offsets)] * 2), "pass enable_gqa=True"),
+        ((x, x, x, torch.ones(3, 3)), "attn_mask was given"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            ours(*arguments)
 
 
 @simulated
