@@ -62,14 +62,15 @@ def attention(
         alibi_slopes: (heads,) or (batch, heads). Adds -slope * |key - diagonal key| to the scores.
         sinks: (heads,) logits that join the softmax's denominator only.
         score_mod: A function (score, batch, head, q_index, k_index) -> score, compiled into the
-            kernel. It comes after softcap, ALiBi and bias, and may read arrays on q's device.
+            kernel. It comes after softcap, ALiBi and bias, and may read arrays on q's device,
+            which get gradients. If q is a tensor, it may use PyTorch's operations, as may mask_mod.
         mask_mod: A function (batch, head, q_index, k_index) -> whether the query sees the key.
         block_summary: A mask or mask_mod that `numba_fa.block_summary` has already gone through.
         dropout: The probability of setting a weight to 0. The others grow to make up for it.
         seed: Decides which: 0 to 2**64 - 1, an array on q's device that holds 64 bits, or a JAX
             key. By default a new one, which for PyTorch tensors comes from PyTorch's generator.
         score_mod_derivative: For autograd and jax.grad: the derivative of score_mod by its score,
-            as a function of the same arguments.
+            as a function of the same arguments. By default it is worked out from score_mod.
         deterministic: For autograd and jax.grad: make the gradients the same bits on every run.
         layout: "bhsd" if heads come before tokens, in the inputs and in the result.
         q_scale, k_scale, v_scale: A stored value times its scale is the real one. Each is a number,

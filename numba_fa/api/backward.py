@@ -41,8 +41,8 @@ def attention_backward(
         deterministic: Give the same bits on every run.
         cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k: If it was `attention_varlen`.
         dropout, seed: As the forward pass got them. Dropout needs its seed.
-        score_mod_derivative: With score_mod, its derivative by the score, as a function of the same
-            arguments.
+        score_mod_derivative: The derivative of score_mod by the score, as a function of the same
+            arguments. By default it is worked out from score_mod.
         return_dbias, return_dsinks: Also return the gradient by `bias`, or by `sinks`.
         config: Its `block_q` is the rows that a thread block keeps, and its `block_k` those that it
             takes in each step, be they queries or keys. The switches of "mma" are refused.

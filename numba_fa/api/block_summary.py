@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..arrays.operands import shape_of
-from ..engine.call import SummarisedFunction, capture_function, is_float64
+from ..engine.call import SummarisedFunction, is_float64
+from ..engine.captures import capture_function
 from ..frameworks.torch import detached, outside_any_graph
 from .dispatch import Axes, Backend, dispatch
 
@@ -53,14 +54,14 @@ def block_summary(
         checks = {"summary_shape": (q_shape[0], q_shape[3 - axis], q_shape[axis], k_shape[axis])}
     names = ["block_summary", *list(tensors)[2:]]
     if mask_mod is not None:
-        function = outside_any_graph(_summarised_function, mask_mod, q, stream)
+        function = outside_any_graph(_summarised_function)(mask_mod, q, stream)
         checks |= {"mask_mod": mask_mod, "summarised_function": function}
         names += function.arrays
     return BlockSummary(mask, mask_mod, dict(zip(names, results, strict=True)), checks)
 
 
 def _summarised_function(mask_mod: MaskMod, q: Any, stream: Any) -> SummarisedFunction:
-    snapshot, arrays = capture_function("mask_mod", mask_mod)
+    snapshot, arrays = capture_function("mask_mod", mask_mod, q)
     shapes = tuple((name, shape_of(array, stream)) for name, array in arrays.items())
     return SummarisedFunction(snapshot, is_float64(q, stream), arrays, shapes)
 

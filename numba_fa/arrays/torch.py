@@ -37,9 +37,9 @@ def has_tangent(tensor: Any) -> bool:
 
 def no_gradient(name: str) -> ValueError:
     return ValueError(
-        f"{name} needs a gradient, which numba_fa has only for q, k, v, bias and sinks of "
-        "attention and attention_varlen, and for merge_attention, in reverse mode and on PyTorch "
-        f"tensors alone; call it under torch.no_grad(), or pass {name}.detach()"
+        f"{name} needs a gradient, which numba_fa has only for q, k, v, bias, sinks and captured "
+        "tensors of attention and attention_varlen, and for merge_attention, in reverse mode and "
+        f"on PyTorch tensors alone; call it under torch.no_grad(), or pass {name}.detach()"
     )
 
 

@@ -9,19 +9,20 @@ import numpy as np
 
 from ..arrays.library import Seed
 from ..arrays.operands import read_types
-from ..mods.functions import Snapshot, capture
+from ..mods.functions import Snapshot
+from ..plan.capture_gradients import backward_features, capture_gradients
 from ..plan.dtypes import check_dtypes
-from ..spec.call import Call, Operation, Spec
+from ..spec.call import Call, Operation, Spec, for_training
 from ..spec.element import FLOAT8, Element
 from ..spec.features import Features
 from ..spec.kernel_config import KernelConfig
 from ..spec.layout import dtype_name
 from ..spec.scalars import Scalars, check_flag, check_probability, check_window
 from ..spec.tensors import SCALES
+from .captures import capture_function
 
 USER_FUNCTIONS = "score_mod", "score_mod_derivative", "mask_mod"
 
-_INDICES = "batch", "head", "q_index", "k_index"
 _CHOICES = {
     "layout": (("bshd", "bhsd"), '"bshd" or "bhsd"'),
     "backend": (("auto", "cuda", "simulator"), '"auto", "cuda" or "simulator"'),
@@ -201,18 +202,15 @@ def _results(operation: Operation, inputs: tuple[str, ...], options: Any) -> tup
     return "dq", "dk", "dv", *(f"d{name}" for name in wanted)
 
 
-def check_differentiable(spec: Spec) -> None:
+def check_differentiable(spec: Spec, wanted: tuple[str, ...] = ()) -> None:
     features = spec.features
     if spec.kv_element.is_float8 or features.scaled:
         what = FLOAT8 if spec.kv_element.is_float8 else "q_scale, k_scale or v_scale"
         raise ValueError(
             f"attention with {what} has no backward pass; train on real values of 16 bits or more"
         )
-    if features.score_mod and not features.score_mod_derivative:
-        raise ValueError(
-            "score_mod has no gradient by itself; pass score_mod_derivative, a function of the "
-            "same arguments that returns its derivative by the score"
-        )
+    backward_features(spec)
+    capture_gradients(for_training(spec, wanted) if wanted else spec)
 
 
 def _with_seed(operation: Operation, tensors: Named, options: Named) -> tuple[Named, Named]:
@@ -238,7 +236,7 @@ def _with_captures(tensors: Named, options: Named, stream: Any) -> tuple[Named, 
     summarised, floats = options.pop("summarised_function", None), []
     for name in USER_FUNCTIONS:
         if options.get(name) is not None:
-            snapshot, arrays = capture_function(name, options[name])
+            snapshot, arrays = capture_function(name, options[name], tensors["q"])
             if summarised and name == "mask_mod":
                 _check_unchanged(summarised, snapshot, arrays, is_float64(tensors["q"], stream))
                 options["summarised_shapes"] = summarised.shapes
@@ -250,13 +248,6 @@ def _with_captures(tensors: Named, options: Named, stream: Any) -> tuple[Named, 
 
 def is_float64(q: Any, stream: Any) -> bool:
     return dtype_name(read_types({"q": q}, stream)[0][0]) == "float64"
-
-
-def capture_function(name: str, function: Any) -> tuple[Snapshot, dict[str, Any]]:
-    try:
-        return capture(function, name, _INDICES if name == "mask_mod" else ("score", *_INDICES))
-    except (AttributeError, NameError) as error:
-        raise TypeError(f"{name} reads something that does not exist: {error}") from None
 
 
 def _check_unchanged(made: SummarisedFunction, now: Snapshot, arrays: Named, is_wide: bool) -> None:

@@ -38,7 +38,7 @@ def call_without_backward(attend: Callable[..., Any], **arguments: Any) -> Any:
     """Run attention over a cache. If an argument needs a gradient, `backward` raises an error."""
     if not (inputs := [arguments[name] for name in needing_gradients(arguments)]):
         return attend(**arguments)
-    return outside_any_graph(_NoBackward.apply, partial(attend, **arguments), *inputs)
+    return outside_any_graph(_NoBackward.apply)(partial(attend, **arguments), *inputs)
 
 
 class _NoBackward(torch.autograd.Function):  # type: ignore[misc]

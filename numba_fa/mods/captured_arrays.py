@@ -72,7 +72,8 @@ class ArrayView:
             raise TypeError("an array without axes has no len()")
         return self.shape[0]
 
-    def __getitem__(self, index: Any) -> Any:
+    def _locate(self, index: Any) -> tuple[Pointer, int]:
+        """Return where an index leads, and how many axes it uses."""
         indices = index if isinstance(index, tuple) else (index,)
         used, address = len(indices), self._data.address
         if used > self.ndim:
@@ -83,7 +84,13 @@ class ArrayView:
             if not -size <= each < size:
                 raise IndexError(f"index {index} is out of range for shape {self.shape}")
             address += operator.index(each) % size * stride
-        data = Pointer(self._data.memory, address, self._data.dtype)
+        return Pointer(self._data.memory, address, self._data.dtype), used
+
+    def add_at(self, index: tuple[int, ...], value: Any) -> None:
+        self._locate(index)[0][0] += value
+
+    def __getitem__(self, index: Any) -> Any:
+        data, used = self._locate(index)
         if used < self.ndim:
             return ArrayView(data, self.shape[used:], self._strides[used:], self._real)
         value = data[0]

@@ -8,14 +8,17 @@ import builtins
 import inspect
 import math
 import operator
+import sys
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
-from types import CellType, FunctionType, ModuleType, SimpleNamespace
+from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 from ml_dtypes import bfloat16
 
+from . import intrinsics
 from .bytecode import Code, Reads, analyse
 
 Frozen = tuple[Any, ...]
@@ -28,7 +31,7 @@ _BOOLS, _INTEGERS, _FLOATS = (bool, np.bool_), (int, np.integer), (float, np.flo
 
 _LIBRARY = {
     f"{module.__name__}.{name}": value
-    for module in (np, operator, math, builtins)
+    for module in (intrinsics, np, operator, math, builtins)
     for name, value in sorted(vars(module).items())
     if (callable(value) or isinstance(value, float)) and not name.startswith("_")
 }
@@ -38,7 +41,9 @@ LIBRARY_NAMES = {id(value): name for name, value in _LIBRARY.items()}
 class Freezer:
     """Freezes one function. It collects the arrays and floats; the tuples hold their indices."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, allows_pytorch: bool = False) -> None:
+        self.uses_pytorch = False  # then the tuples also hold PyTorch's own functions and dtypes
+        self._allows_pytorch = allows_pytorch
         self.arrays: dict[str, Any] = {}
         self.floats: list[str] = []  # in hex, so that NaN equals itself, and -0.0 is not 0.0
         self._name = name
@@ -128,9 +133,12 @@ class Freezer:
             return "namespace", tuple(attributes)
         if id(value) in LIBRARY_NAMES:
             return "library", LIBRARY_NAMES[id(value)]
-        if is_plain_function(value) and not reads.attributes:
+        if self._allows_pytorch and _is_pytorchs(value):
+            self.uses_pytorch = True
+            return "pytorch", value
+        if is_plain_function(value := unbound(value)) and not reads.attributes:
             return self.function(value)
-        if isinstance(value, tuple) and not reads.attributes:
+        if isinstance(value, tuple | list) and not reads.attributes:
             items = [self._value(item, _DIRECT_USE, f"{path}[{i}]") for i, item in enumerate(value)]
             return "tuple", tuple(items)
         raise TypeError(f"{self._label(path)} is a {type(value).__name__}; {_advice(value, path)}")
@@ -138,6 +146,9 @@ class Freezer:
     def _array(self, array: Any, reads: Reads, path: str) -> Frozen:
         for name in reads.attributes:
             if name not in ("shape", "ndim"):
+                self.uses_pytorch = True
+                if self._allows_pytorch:
+                    break
                 raise TypeError(
                     f"{self._label(path)} is an array, which has only indexing, len(), .shape and "
                     f".ndim here; take .{name} outside the function"
@@ -158,6 +169,23 @@ def is_plain_function(value: Any) -> bool:
     return isinstance(value.func if isinstance(value, partial) else value, FunctionType)
 
 
+def unbound(value: Any) -> Any:
+    """Turn a method into a partial, through which the attributes of `self` are captured."""
+    return partial(value.__func__, value.__self__) if isinstance(value, MethodType) else value
+
+
+def _is_pytorchs(value: Any) -> bool:
+    """Return whether this is a function or a constant of PyTorch, and so holds none of a user's."""
+    torch = sys.modules["torch"]
+    if isinstance(owner := getattr(value, "__self__", None), type):
+        return issubclass(owner, torch.autograd.Function)
+    if inspect.isroutine(value) or isinstance(value, type):
+        is_closure = isinstance(value, MethodType) or getattr(value, "__closure__", None)
+        return str(getattr(value, "__module__", "")).partition(".")[0] == "torch" and not is_closure
+    operators = torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch.library.CustomOpDef
+    return isinstance(value, (torch.dtype, torch.device, *operators))
+
+
 def _is_array(value: Any) -> bool:
     kind = type(value)  # ask the type, since the value's properties may be slow or raise
     return (
@@ -169,24 +197,32 @@ def _is_array(value: Any) -> bool:
 
 
 def _advice(value: Any, path: str) -> str:
-    if isinstance(value, list | set | dict):
+    if isinstance(value, set | dict):
         return "use a tuple for constants, or an array for values that change"
     if inspect.isroutine(value):
-        return "only plain functions, builtins and those of math and NumPy can be called"
+        return (
+            "only plain functions, builtins and those of math and NumPy can be called, and "
+            "PyTorch's if q is a tensor"
+        )
     return (
         "a function may capture numbers, strings, None, tuples, arrays and plain functions, "
         f"and read them from attributes, as in {path}.name"
     )
 
 
-def thaw(frozen: Frozen, arrays: list[Any], floats: list[Any]) -> Any:
-    """Rebuild a frozen value. A function gets its original code, with `arrays` and `floats`."""
+def thaw(
+    frozen: Frozen, arrays: list[Any], floats: list[Any], lift: Callable[[Any], Any] = lambda x: x
+) -> Any:
+    """Rebuild a frozen value. A function gets its original code, with `arrays` and `floats`.
+
+    `lift` may replace the functions and modules that come from libraries.
+    """
 
     def thaw_tuple(values: Any) -> tuple[Any, ...]:
-        return tuple(thaw(value, arrays, floats) for value in values)
+        return tuple(thaw(value, arrays, floats, lift) for value in values)
 
     def thaw_dict(pairs: Any) -> dict[str, Any]:
-        return {name: thaw(value, arrays, floats) for name, value in pairs}
+        return {name: thaw(value, arrays, floats, lift) for name, value in pairs}
 
     match frozen:
         case "function", code, scope, cells, defaults, keywords:
@@ -199,7 +235,9 @@ def thaw(frozen: Frozen, arrays: list[Any], floats: list[Any]) -> Any:
             function.__kwdefaults__ = thaw_dict(keywords)
             return function
         case "partial", _, wrapped, given, keywords:
-            return partial(thaw(wrapped, arrays, floats), *thaw_tuple(given), **thaw_dict(keywords))
+            return partial(
+                thaw(wrapped, arrays, floats, lift), *thaw_tuple(given), **thaw_dict(keywords)
+            )
         case "namespace", attributes:
             return SimpleNamespace(**thaw_dict(attributes))
         case "tuple", items:
@@ -209,7 +247,7 @@ def thaw(frozen: Frozen, arrays: list[Any], floats: list[Any]) -> Any:
         case "float", index:
             return floats[index]
         case "library", name:
-            return _LIBRARY[name]
+            return lift(_LIBRARY[name])
         case "module", name:
-            return import_module(name)
-    return frozen[1]  # a constant or a bool
+            return lift(import_module(name))
+    return frozen[1]  # a constant, a bool or one of PyTorch's objects

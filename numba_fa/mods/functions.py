@@ -7,7 +7,11 @@ arguments of the kernel. The code, and every other captured value, are compile-t
 import hashlib
 import inspect
 import linecache
+import os
+import sysconfig
+import traceback
 from functools import partial
+from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -15,7 +19,7 @@ import numpy as np
 
 from ..language.failures import keep_error
 from .captured_arrays import DTYPES, MOST_AXES, ArrayView, CapturedFloat
-from .freezing import Freezer, Frozen, is_plain_function, thaw
+from .freezing import Freezer, Frozen, is_plain_function, thaw, unbound
 
 _INTROSPECTING_NAMES = frozenset(["locals", "vars", "eval", "exec", "breakpoint", "set_trace"])
 
@@ -26,6 +30,7 @@ class Snapshot(NamedTuple):
     name: str
     function: Frozen
     floats: tuple[str, ...]  # in hex
+    uses_pytorch: bool = False  # then it must be traced before it is specialised
 
     def specialise(
         self, arrays: tuple[tuple[str, int], ...], real: type, returns: type
@@ -40,18 +45,18 @@ class Snapshot(NamedTuple):
 
 
 def capture(
-    function: Any, name: str, parameters: tuple[str, ...]
+    function: Any, name: str, parameters: tuple[str, ...], allows_pytorch: bool = False
 ) -> tuple[Snapshot, dict[str, Any]]:
     """Return a snapshot of the function, and its arrays in order, keyed by labels for errors."""
-    if not is_plain_function(function):
+    if not is_plain_function(function := unbound(function)):
         raise TypeError(
             f"{name} is a {type(function).__name__}; "
             f"pass a plain def or lambda of ({', '.join(parameters)})"
         )
     _check_parameters(function, name, parameters)
-    freezer = Freezer(name)
+    freezer = Freezer(name, allows_pytorch)
     frozen = freezer.function(function)
-    return Snapshot(name, frozen, tuple(freezer.floats)), freezer.arrays
+    return Snapshot(name, frozen, tuple(freezer.floats), freezer.uses_pytorch), freezer.arrays
 
 
 def _check_parameters(function: Any, name: str, parameters: tuple[str, ...]) -> None:
@@ -128,6 +133,11 @@ class UserFunction:
             raise TypeError(self.wrong_result("None" if result is None else repr(result)))
         return self.returns(result), False
 
+    def replaced(self, frozen: Frozen, more: tuple[tuple[str, int], ...] = ()) -> "UserFunction":
+        """Return other code with the same captures, and perhaps some more arrays after them."""
+        arrays = self.arrays + more
+        return UserFunction(self.name, frozen, arrays, self.float_count, self.real, self.returns)
+
     def wrong_result(self, what: str) -> str:
         wanted = "a number"
         if self.returns is bool:
@@ -162,6 +172,21 @@ class UserFunction:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return UserFunction, self._key
+
+
+def explain_failure(error: Exception, code: CodeType, advice: str = "") -> str:
+    """Describe an error from tracing `code`, with the innermost line that is the user's."""
+    frames = traceback.extract_tb(error.__traceback__)
+    users = [(x.filename, x.lineno) for x in frames if not _is_librarys(x.filename)]
+    own = [(x.filename, x.lineno) for x in frames if x.filename == code.co_filename]
+    file, line = [(code.co_filename, code.co_firstlineno), *own, *users][-1]
+    reason = str(error).partition("\n")[0] or type(error).__name__
+    return f"{reason}{'; ' * bool(advice)}{advice}\n{quote_line(file, line or 0)}"
+
+
+def _is_librarys(file: str) -> bool:
+    folders = *map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parents[1])
+    return file.startswith((*(os.path.join(x, "") for x in folders), "<frozen"))
 
 
 def quote_line(file: str, line: int) -> str:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+from ..kernels.backward.bias_sums import BiasSums
 from ..kernels.backward.finish import QueryGradient, SinkGradient, finish_dq, finish_dsinks
 from ..kernels.backward.notes import Preparation, RowStats, prepare
 from ..kernels.backward.params import BackwardParams, Parts, Tensors
@@ -24,8 +25,9 @@ from ..spec.launch import Launch
 from ..spec.layout import Layout
 from ..spec.scalars import Scalars
 from ..spec.specialisation import Specialisation
-from .bias_gradient import bias_sums
+from .bias_gradient import gradient_sums
 from .buffers import SizedCall, ceil_div, check_blocks
+from .capture_gradients import backward_features, capture_gradients, capture_sums
 from .checks import check_attention
 from .copies import copy_launch, staged, zero_launch
 from .families import FAMILIES
@@ -67,11 +69,16 @@ def _choose_passes(call: SizedCall, gpu: Gpu) -> tuple[BackwardSpecialisation, .
 def _passes(
     spec: Spec, gpu: Gpu, head_dims: tuple[int, int], may_add_dq: bool
 ) -> tuple[BackwardSpecialisation, ...]:
-    problem = gpu, Problem(Elements(spec.dtype, **spec.elements()), *head_dims, spec.features)
+    elements = Elements(spec.dtype, **spec.elements())
+    problem = gpu, Problem(elements, *head_dims, backward_features(spec))
     passes = plan_passes(spec.config, *problem, may_add_dq)
-    wants_dbias, adds_dq = "dbias" in spec.results, passes[0].adds_dq
+    adds_dq = passes[0].adds_dq
+    sums: Any = {
+        "adds_dbias": "dbias" in spec.results,
+        "capture_gradients": capture_gradients(spec),
+    }
     passes = [
-        replace(x, follows_gate=adds_dq, adds_dbias=wants_dbias and x.transposed and x.makes_d_qk)
+        replace(x, follows_gate=adds_dq, **(sums if x.transposed and x.makes_d_qk else {}))
         for x in passes
     ]
     if adds_dq:  # Only a query pass can correct a huge lse, so one runs if the gate opens.
@@ -135,9 +142,7 @@ class _Planner:
         call, gpu, given, used = self.call, self.gpu, self.given, self.used
         copied = [name for name, x in used.items() if x is not given[name]]
         launches = [copy_launch(given[x], used[x], gpu) for x in copied if x not in _GRADIENTS]
-        sums, before, after = ABSENT, list[Launch](), list[Launch]()
-        if "dbias" in call.spec.results:
-            sums, before, after = bias_sums(call, gpu)
+        sums, before, after = self._score_sums()
         launches += [*before, *packing_launches(call), self._prepare()]
 
         has_scores = call.q.layout.size and call.k.layout.size
@@ -160,7 +165,18 @@ class _Planner:
         launches += [copy_launch(used[x], given[x], gpu) for x in copied if x in _GRADIENTS]
         return [launch for launch in (*launches, *after) if launch.blocks]
 
-    def _pass(self, config: BackwardSpecialisation, bias_sums: Any, parts: Parts) -> list[Launch]:
+    def _score_sums(self) -> tuple[tuple[Any, Any], list[Launch], list[Launch]]:
+        """Return the sums for a bias and for captured arrays, and the launches around them."""
+        bias, arrays, before, after = ABSENT, ABSENT, list[Launch](), list[Launch]()
+        if "dbias" in self.call.spec.results:
+            sums, before, after = gradient_sums(self.call, self.gpu, "bias")
+            bias = BiasSums(sums.table())
+        if any(x.capture_gradients for x in self.passes):
+            arrays, clear, finish = capture_sums(self.call, self.gpu)
+            before, after = before + clear, after + finish
+        return (bias, arrays), before, after
+
+    def _pass(self, config: BackwardSpecialisation, sums: Any, parts: Parts) -> list[Launch]:
         if config.transposed:
             names = "k", "v", "q", "dout", "dk", "dv"
         else:
@@ -181,7 +197,8 @@ class _Planner:
             self._tasks(config, self._schedule(config)),
             self.stats,
             self.query_sums if config.adds_dq else ABSENT,
-            bias_sums if config.adds_dbias else ABSENT,
+            sums[0] if config.adds_dbias else ABSENT,
+            sums[1] if config.capture_gradients else ABSENT,
             self.gate if config.reads_gate else ABSENT,
             parts if config.splits_group else ABSENT,
         )

@@ -107,13 +107,14 @@ def rotary(call: SizedCall) -> Rotary:
 
 
 def scoring(call: SizedCall, config: Specialisation) -> Scoring:
-    has_derivative = config.score_mod_derivative
+    # A derivative that the user did not write has the captures of `score_mod` itself.
+    owner = "score_mod_derivative" if call.spec.features.score_mod_derivative else "score_mod"
     return Scoring(
         _split_scale(config, call.scalars, call.head_dim),
         call["alibi_slopes"].table(trailing_axes=2) if config.alibi_slopes else ABSENT,
         _bias(call["bias"]) if config.bias else ABSENT,
-        ScoreCaptures(*_captured(call, "score_mod")) if config.score_mod else ABSENT,
-        DerivativeCaptures(*_captured(call, "score_mod_derivative")) if has_derivative else ABSENT,
+        ScoreCaptures(*captured(call, "score_mod")) if config.score_mod else ABSENT,
+        DerivativeCaptures(*captured(call, owner)) if config.score_mod_derivative else ABSENT,
         call["sinks"].table(trailing_axes=2) if config.sinks else ABSENT,
         dropout_params(call["seed"].number, call.scalars) if config.dropout else ABSENT,
         descale(call, config),
@@ -136,11 +137,11 @@ def descale(call: SizedCall, config: Features) -> Descale:
 def pattern(call: SizedCall, config: Features) -> Pattern:
     return Pattern(
         call["mask"].table() if config.has_mask else ABSENT,
-        MaskCaptures(*_captured(call, "mask_mod")) if config.mask_mod else ABSENT,
+        MaskCaptures(*captured(call, "mask_mod")) if config.mask_mod else ABSENT,
     )
 
 
-def _captured(call: SizedCall, function: str) -> tuple[Arrays, Floats]:
+def captured(call: SizedCall, function: str) -> tuple[Arrays, Floats]:
     shapes, arrays = dict(call.scalars.summarised_shapes), []
     for name in call.spec.captured_by(function):
         number, layout = call[name]

@@ -29,8 +29,9 @@ def mask_params(
     tree = _tree(call["tree_mask"]) if config.has_tree else ABSENT
     if not config.patterned:
         return Mask(left, right, tree, ABSENT, ABSENT, reports), []
-    if "block_summary" in call.spec.numbers and not config.transposed:
-        words, launches = call["block_summary"], []
+    given = "transposed_summary" if config.transposed else "block_summary"
+    if given in call.spec.numbers:
+        words, launches = call[given], []
     else:
         words = call.scratch(summary_shape(call, config.transposed), "int32")
         launches = _summary_launches(call, config, words, gate)

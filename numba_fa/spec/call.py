@@ -73,7 +73,8 @@ class Call(NamedTuple):
 @lru_cache(maxsize=1024)
 def for_training(spec: Spec, differentiated: tuple[str, ...] = ()) -> Spec:
     """Return a forward spec that also makes the lse, for gradients by the named inputs."""
-    optional = (f"d{name}" for name in ("bias", "sinks") if name in differentiated)
+    candidates = "bias", "sinks", *spec.captured_by("score_mod")  # no other capture moves `out`
+    optional = (f"d{name}" for name in candidates if name in differentiated)
     gradients = ("dq", "dk", "dv", *optional) if differentiated else ()
     return replace(spec, results=("out", "lse"), gradients=gradients)
 

@@ -18,7 +18,7 @@ class Features:
     has_key_range: bool = False
     has_mask: bool = False
     has_tree: bool = False
-    mask_mod: Any = None  # this and the other two functions are `UserFunction`s
+    mask_mod: Any = None  # this and the other functions are `UserFunction`s
 
     # ---- Scores ----
     softcapped: bool = False
@@ -26,6 +26,7 @@ class Features:
     bias: Element | None = None
     score_mod: Any = None
     score_mod_derivative: Any = None
+    capture_gradients: Any = None  # the planner gives this to the pass that adds them up
     sinks: Element | None = None
     dropout: bool = False
     rotary: Element | None = None  # the type of the tables that rotate Q and the new keys

@@ -58,9 +58,10 @@ TENSORS = {
     "rotary_sin": TensorArgument(("positions", "pairs"), FLOATS),
     "seed": TensorArgument(("seed_words",), ("int64", "uint64", "int32", "uint32")),
     "block_summary": TensorArgument(("summary_words",), ("int32",)),
+    "transposed_summary": TensorArgument(("summary_words",), ("int32",)),
 }
 
-CAPTURED = TensorArgument((), ("bool", *_INTEGERS, *FLOATS))
+CAPTURED = TensorArgument((), ("bool", *_INTEGERS, *FLOATS), has_gradient=True)
 """This stands for an array that a user's function reads, which may have any shape."""
 
 

@@ -23,6 +23,7 @@ KNOWN = {
     "part of an entry of a limited cache": "compilation.rule",
     "part of Numba's own records, which grow with each compile": "calls.signature_for",
     "only what the GPU still needs": "graphs._graphs keep_alive._in_flight modules._dropped",
+    "one for each open context": "sdpa_patch._active",
     "one for each live process": "worker._running",
 }
 

@@ -1,6 +1,7 @@
 """The public functions under `jit`, `grad`, `vmap`, `scan` and `shard_map`."""
 
 import gc
+import math
 import os
 import subprocess
 import sys
@@ -428,17 +429,35 @@ def cached(q, **options):
     return numba_fa.attention_with_kvcache(q, X, X, **CACHE, **options, **SIMULATED)
 
 
-def captures(x):
-    return total(X, X, X, **functions_reading(x[0, 0, 0], np.ones(3, bool)))
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_a_captured_array_gets_the_gradient_of_the_same_bias(backend, is_mapped):
+    (q, k, v), table = map(to_jax, tiny_qkv()), to_jax(random_floats(2, 5, dtype=np.float32))
+
+    def loss(q, table, by_function):
+        def score_mod(score, batch, head, i, j):
+            return score + 2 * table[j]
+
+        options = {"score_mod": score_mod} if by_function else {"bias": 2 * table}
+        return jnp.sin(numba_fa.attention(q, k, v, **options, **how(backend))).sum()
+
+    gradients = jax.grad(loss, (0, 1))
+    if is_mapped:
+        gradients = jax.vmap(gradients, (None, 0, None))
+    found, expected = (gradients(q, table if is_mapped else table[0], x) for x in (True, False))
+    for ours, biased in zip(found, expected, strict=True):
+        assert biased.any()
+        np.testing.assert_allclose(ours, biased, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize(
     ("loss", "message"),
     [
         (lambda x: total(X, X, X, alibi_slopes=x[0, 0, :, 0]), "alibi_slopes needs a gradient"),
-        (captures, "score_mod's gains needs a gradient"),
         (lambda x: cached(x).sum(), "q needs a gradient"),
-        (lambda x: total(x, X, X, score_mod=by_key), "pass score_mod_derivative"),
+        (
+            lambda x: total(x, X, X, score_mod=lambda s, *_: math.gamma(s)),
+            "pass score_mod_derivative",
+        ),
         (lambda x: jax.grad(total)(x, X, X).sum(), "no gradient of their own"),
         (lambda x: jax.jvp(partial(total, X, X), [x], [x])[1], "forward-mode"),
     ],

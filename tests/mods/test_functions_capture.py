@@ -157,7 +157,7 @@ def yields(score, batch, head, q, k):
         (lambda b, h, q, k: 0, r"takes \(b, h, q, k\), but is called with \(score, "),
         (lambda s, b, h, q, k, more: 0, "takes"),
         (lambda s, b, h, q, k, *, more: 0, "takes"),
-        (adding([1]), "score_mod's value is a list; use a tuple"),
+        (adding({1}), "score_mod's value is a set; use a tuple"),
         (adding((1, {})), r"score_mod's value\[1\] is a dict"),
         (adding(SimpleNamespace()), "is a SimpleNamespace"),
         (adding([].append), "only plain functions"),

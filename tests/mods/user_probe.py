@@ -63,15 +63,15 @@ def mod_kernel(config: ModProbe, given: Arguments):
         is_marked(0, score)  # the simulator raises any error here
 
 
-def configure(function, name="score_mod", real=np.float32, **options):
+def configure(function, name="score_mod", real=np.float32, change=lambda x: x, **options):
     snapshot, arrays = capture(function, name, PARAMETERS[name])
     kinds = tuple((x.dtype.name, x.ndim) for x in arrays.values())
     specialised = snapshot.specialise(kinds, real, bool if name == "mask_mod" else real)
-    return ModProbe(specialised, name == "mask_mod", real, **options), list(arrays.values())
+    return ModProbe(change(specialised), name == "mask_mod", real, **options), list(arrays.values())
 
 
-def run(backend, function, name="score_mod", real=np.float32):
-    config, arrays = configure(function, name, real)
+def run(backend, function, name="score_mod", real=np.float32, **options):
+    config, arrays = configure(function, name, real, **options)
     scores = SCORES.astype(real)
     fields = tuple(captured_array(i, x.shape, x.strides) for i, x in enumerate(arrays, 1))
     floats = capture(function, name, PARAMETERS[name])[0].floats

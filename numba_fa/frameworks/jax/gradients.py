@@ -3,7 +3,7 @@
 That error waits for the backward pass, since the loss may turn out not to depend on the results.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -56,15 +56,15 @@ def _gradients(static: Static, saved: Any, cotangents: Sequence[Any]) -> tuple[A
     return tuple(gradients.get(f"d{name}") for name in static.spec.inputs)
 
 
-def _check_wanted(spec: Spec, wanted: Container[str]) -> None:
+def _check_wanted(spec: Spec, wanted: Collection[str]) -> None:
     for name in spec.inputs:
         if name in wanted and not has_gradient(spec.operation, spec.inputs, name):
             raise ValueError(
-                f"{name} needs a gradient, which numba_fa has only for q, k, v, bias and sinks of "
-                "attention and attention_varlen, and for merge_attention; pass it through "
-                "jax.lax.stop_gradient"
+                f"{name} needs a gradient, which numba_fa has only for q, k, v, bias, sinks and "
+                "captured arrays of attention and attention_varlen, and for merge_attention; pass "
+                "it through jax.lax.stop_gradient"
             )
-    check_differentiable(spec)
+    check_differentiable(spec, tuple(wanted))
 
 
 def _of_merge(parts: Sequence[Any], dout: Any, dlse: Any, heads_first: bool) -> tuple[Any, ...]:

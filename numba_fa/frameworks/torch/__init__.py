@@ -5,6 +5,7 @@ This file does not import PyTorch. The package's other files do, and are importe
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 
@@ -26,13 +27,17 @@ def needs_pytorch(tensors: dict[str, Any]) -> bool:
     return bool(has_mode or first.is_meta or state._are_functorch_transforms_active())
 
 
-def outside_any_graph(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call a function that `torch.compile` must not trace, which breaks any graph."""
+def outside_any_graph(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a function that `torch.compile` must not trace, so that a call of it breaks any graph.
+
+    The break must come in the caller's frame. Dynamo would skip this one if it held no tensor, and
+    then trace the function.
+    """
     if (torch := sys.modules.get("torch")) is None or not torch.compiler.is_compiling():
-        return function(*arguments)
+        return function
     from .operators import call_untraced
 
-    return call_untraced(function, arguments)
+    return partial(call_untraced, function)
 
 
 def detached(array: Any) -> Any:

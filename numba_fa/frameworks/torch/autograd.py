@@ -41,7 +41,7 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, dout: Any, dlse: Any) -> Any:
-        return outside_any_graph(_backward, ctx, dout, dlse)  # compiled autograd would trace it
+        return outside_any_graph(_backward)(ctx, dout, dlse)  # compiled autograd would trace it
 
 
 # This skips the wrapper in Python, which only serves `torch.func`. Its transforms never come here.

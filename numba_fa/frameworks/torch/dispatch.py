@@ -27,7 +27,7 @@ def call_pytorch(operation: Operation, tensors: Named, options: Named, stream: A
         from .operators import call_operator
 
         return call_operator(operation, tensors, options)  # the checks run inside it
-    return outside_any_graph(_call_eagerly, operation, tensors, options, stream)
+    return outside_any_graph(_call_eagerly)(operation, tensors, options, stream)
 
 
 def _call_eagerly(operation: Operation, tensors: Named, options: Named, stream: Any) -> Any:

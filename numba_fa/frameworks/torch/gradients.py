@@ -22,7 +22,7 @@ def check_recordable(spec: Spec, wanted: tuple[str, ...], refused: str | None = 
             f"{refused} was given, but autograd is recording this call, and would not know of it; "
             "leave it out"
         )
-    check_differentiable(spec)
+    check_differentiable(spec, wanted)
 
 
 def no_second_derivative(*_: Any) -> NoReturn:

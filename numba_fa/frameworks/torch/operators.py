@@ -39,7 +39,7 @@ _PARAMETERS = "Tensor[] tensors, str options, SymInt[] integers, float[] reals"
 _CACHE_PARAMETERS = ", Tensor(a!)[] written, Tensor[] originals, SymInt[] k_view, SymInt[] v_view"
 
 call_untraced = torch.compiler.disable(
-    lambda function, arguments: function(*arguments),
+    lambda function, *arguments: function(*arguments),
     reason="numba_fa keeps score_mod, mask_mod, out, stream, NumPy values and bad arguments out "
     "of a graph",
 )
@@ -173,17 +173,17 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, Any]) -> None:
 
 def _gradients(ctx: Any, dout: Any, dlse: Any) -> tuple[Any, ...]:
     tensors, options = backward_tensors(ctx, dout, dlse), dict(ctx.options)
-    optional = [name for name in ("bias", "sinks") if name in ctx.wanted]
     if ctx.opaque:
         spec = backward_of(for_training(ctx.opaque.spec, ctx.wanted), dlse is not None)
         tensors = {name: tensors.get(name, ctx.opaque.seed) for name in spec.inputs}
-        made = call_opaque_operator(Call(spec, tensors, ctx.opaque.scalars))
+        names, made = spec.results, call_opaque_operator(Call(spec, tensors, ctx.opaque.scalars))
     else:
+        optional = [name for name in ("bias", "sinks") if name in ctx.wanted]
         kernel = (options["config"] or {}).get("kernel")
         options |= {f"return_d{name}": True for name in optional} | {"out_dtype": None}
         options["config"] = calls.backward_config(KernelConfig(kernel))
         made = call_operator("backward", tensors, options)
-    names = ["dq", "dk", "dv", *(f"d{name}" for name in optional)]
+        names = "dq", "dk", "dv", *(f"d{name}" for name in optional)
     return _with_no_others(ctx, gradients_by_input(ctx, names, made))
 
 

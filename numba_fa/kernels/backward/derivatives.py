@@ -29,7 +29,7 @@ class Derivatives(NamedTuple):
     d_ov: Registers
     rows: Registers  # the shape is [m, r, ROW_WORDS]
     cap_slopes: Registers  # with a soft cap, this holds its derivative at each score
-    mod_slopes: Registers  # with a `score_mod`, this holds its derivative at each score
+    mod_slopes: Registers  # with a `score_mod`, this holds the `derivatives` of `Scoring.modify`
 
     def begin(self, task: Task) -> None:
         if not self.config.transposed:
@@ -84,10 +84,15 @@ class Derivatives(NamedTuple):
                 gradient *= ZERO if weight < ZERO else params.scoring.dropout.gain
                 weight, weights[at] = abs(weight), ZERO if weight < ZERO else weight
             gradient = weight * (gradient - self._note(block, at, DELTA))
-            if config.score_mod:  # at a hidden score, the derivative may be anything
+            if config.capture_gradients:
+                gradient = gradient if weight else ZERO
+            elif config.score_mod:  # at a hidden score, the derivative may be anything
                 gradient = gradient * self.mod_slopes[at] if weight else ZERO
             gradients[at] = gradient
 
+        if config.capture_gradients:
+            given = self.mod_slopes
+            params.capture_sums.add(config, params.scoring, gradients, given, block.task, corner)
         if config.adds_dbias and not repeats_scores(config):
             params.bias_sums.add(config, gradients, block.task, corner)
         if config.softcapped:

@@ -13,6 +13,7 @@ from ..common.matrices import Tensor
 from ..common.scoring import Scoring
 from ..common.task import Task
 from .bias_sums import BiasSums
+from .capture_sums import CaptureSums
 from .key_sums import KeySums
 from .notes import RowStats
 from .query_sums import QuerySums
@@ -41,6 +42,7 @@ class BackwardParams(NamedTuple):
     notes: RowStats
     query_sums: Annotated[QuerySums, When(QuerySums, "adds_dq")]
     bias_sums: Annotated[BiasSums, When(BiasSums, "adds_dbias")]
+    capture_sums: Annotated[CaptureSums, When(CaptureSums, "capture_gradients")]
     gate: Annotated[Gate, When(Gate, "reads_gate")]
     parts: Annotated[Parts, When(Parts, "splits_group")]
 

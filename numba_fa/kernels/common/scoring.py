@@ -60,7 +60,8 @@ class Scoring(NamedTuple):
 
         Return whether `score_mod` failed for any score. Each such score is replaced by a mark.
 
-        `derivatives` is written only if there is a `score_mod_derivative`.
+        `derivatives` is written only if there is a `score_mod_derivative`. With `capture_gradients`
+        it gets the scores that `score_mod` was given, from which all derivatives follow later.
         """
         if config.bias:
             self.bias.add(config, scores, self.scale.outer_factor(config), task, corner)
@@ -119,6 +120,8 @@ class Scoring(NamedTuple):
             if config.score_mod_derivative:
                 derivatives[at], lacks = config.score_mod_derivative(self.derivative, given, *place)
                 failed |= lacks & (score != MINUS_INFINITY)
+            if config.capture_gradients:
+                derivatives[at] = given
             score = mark_if(failed, SCORE_MOD, score)
             if config.bias and failed & (given == MINUS_INFINITY):
                 score = given  # the bias hides this score, so the failure is harmless

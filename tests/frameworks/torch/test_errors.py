@@ -1,6 +1,7 @@
 """Whatever has no gradient says so, and bad options are refused as they are without autograd."""
 
 import gc
+import math
 
 import numpy as np
 import pytest
@@ -20,19 +21,9 @@ def test_alibi_slopes_have_no_gradient():
         attend(*leaves(), alibi_slopes=random(1).requires_grad_())
 
 
-def test_a_captured_tensor_has_no_gradient():
-    table = random(7).requires_grad_()
-    with pytest.raises(ValueError, match=r"score_mod.*table.* needs a gradient"):
-        attend(
-            *leaves(),
-            score_mod=lambda score, b, h, i, j: score + table[j],
-            score_mod_derivative=lambda score, b, h, i, j: 1.0,
-        )
-
-
-def test_score_mod_needs_its_derivative_before_the_forward_pass():
-    with pytest.raises(ValueError, match="pass score_mod_derivative"):
-        attend(*leaves(), score_mod=lambda score, b, h, i, j: 2 * score)
+def test_a_missing_derivative_shows_before_the_forward_pass():
+    with pytest.raises(TypeError, match=r"lgamma has no derivative.*pass score_mod_derivative"):
+        attend(*leaves(), score_mod=lambda score, b, h, i, j: math.lgamma(score))
 
 
 def test_a_cache_has_no_gradient():

@@ -1,3 +1,4 @@
+import math
 from itertools import product
 
 import numpy as np
@@ -30,7 +31,11 @@ def halve(score, batch, head, q_index, k_index):
         ({"return_dbias": True}, ValueError, "but bias is None"),
         ({"return_dsinks": True}, ValueError, "but sinks is None"),
         ({"dropout": 0.1}, ValueError, "seed is None; pass that of the forward pass"),
-        ({"score_mod": halve}, ValueError, "pass score_mod_derivative"),
+        (
+            {"score_mod": lambda s, b, h, i, j: math.gamma(s)},
+            TypeError,
+            "pass score_mod_derivative",
+        ),
         ({"score_mod_derivative": halve}, ValueError, "but no score_mod"),
         ({"return_lse": True}, TypeError, "no keyword 'return_lse'"),
         ({"cu_seqlens_q": int32([0, 4])}, ValueError, "cu_seqlens_k is None"),

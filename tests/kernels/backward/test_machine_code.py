@@ -15,6 +15,8 @@ from numba_fa.compiler.resources import count_matching as count
 from numba_fa.kernels.ampere import backward_mma
 from numba_fa.kernels.hopper import backward_wgmma
 from numba_fa.kernels.simple import backward_simple
+from numba_fa.mods.derivatives import derivative_of, gradients_of
+from numba_fa.mods.functions import capture
 from numba_fa.spec.element import Element
 from numba_fa.spec.features import Features
 
@@ -101,3 +103,18 @@ def test_a_split_group_compiles():
         compiled = get_compiled(launch.kernel, launch.config, (9, 0))
         assert not re.findall(r"C75\d\d.*", compiled.log)
         assert resources.local_bytes(compiled) <= SPILL_BUDGET
+
+
+@pytest.mark.parametrize(("module", "gpu"), [(backward_mma, "sm_80"), (backward_wgmma, "sm_90")])
+def test_a_learned_table_takes_one_addition_for_each_score(module, gpu):
+    table = np.empty((2, 64), np.float32)
+    snapshot, _ = capture(lambda s, b, h, i, j: s + table[h, i - j], "score_mod", (*"sbhij",))
+    function = snapshot.specialise((("float32", 2),), np.float32, np.float32)
+    features = Features(
+        score_mod=function,
+        score_mod_derivative=derivative_of(function),
+        capture_gradients=gradients_of(function, (0,), "float32"),
+    )
+    config, instructions, compiled = build(module, gpu, 64, features, False, 1)
+    assert not re.findall(r"C75\d\d.*", compiled.log)
+    assert count(instructions, "RED") == 4 * config.m_tiles * config.key_tiles

@@ -7,6 +7,7 @@ import numpy as np
 from llvmlite import ir
 from numba.cuda import cgutils, types
 from numba.cuda.extending import models, register_model
+from numba.cuda.np.numpy_support import from_dtype
 
 from ....mods.captured_arrays import DTYPES, MOST_AXES
 from ..arithmetic import from_bfloat16, from_float16
@@ -108,7 +109,8 @@ def _is_outside(builder: Any, index: Any, size: Any) -> Any:
     )
 
 
-def _array_item(real: Any, view: _View, index: Any) -> Plan:
+def _array_item(real: Any, view: _View, index: Any, loads: bool = True) -> Plan:
+    """Index an array. Unless it `loads`, the code yields the element's address."""
     is_tuple = isinstance(index, types.BaseTuple)
     kinds = [_index_type(real, kind) for kind in (index if is_tuple else [index])]
     used = len(kinds)
@@ -139,9 +141,22 @@ def _array_item(real: Any, view: _View, index: Any) -> Plan:
             data = ptx(builder, "mad.lo.s64", stride, builder.zext(steps, _I64), data)
         if used < view.ndim:
             return _pack(builder, data, shape[used:], strides[used:])
-        return _load(builder, data, view.element, context.get_value_type(result))
+        return _load(builder, data, view.element, context.get_value_type(result)) if loads else data
 
     return Plan(result, [view, types.Tuple(kinds) if is_tuple else kinds[0]], generate, fails)
+
+
+def add_at(real: Any, view: _View, index: Any, value: Any) -> Plan:
+    element, total = _array_item(real, view, index, loads=False), from_dtype(view.element)
+
+    def generate(context: Any, builder: Any, array: Any, given: Any, term: Any) -> Any:
+        address = element.generate(context, builder, array, given)
+        text, register = f"red.global.add.f{total.bitwidth} [$0], $1;", "fd"[total.bitwidth > 32]
+        signature = ir.FunctionType(ir.VoidType(), [_I64, term.type])
+        builder.asm(signature, text, f"l,{register}", [address, term], side_effect=True)
+        return context.get_dummy_value()
+
+    return Plan(types.none, [*element.operands, total], generate)
 
 
 def _read_as(element: np.dtype[Any], real: Any) -> Any:

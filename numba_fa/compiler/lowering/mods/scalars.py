@@ -10,6 +10,7 @@ import numpy as np
 from llvmlite import ir
 from numba.cuda import cgutils, types
 
+from ....mods.intrinsics import detached, with_slope
 from ..arithmetic import call_named
 from .operations import Plan, Refusal, Rule, common, describe, ptx
 
@@ -220,6 +221,10 @@ def _identity(real: Any, a: Any, b: Any, *, same: bool) -> Plan:
     return Plan(types.boolean, [a, b], lambda *_: ir.IntType(1)((a == b) == same))
 
 
+def _first(real: Any, a: Any, *others: Any) -> Plan:
+    return Plan(a, [a, *others], lambda _, builder, x, *__: x)
+
+
 def _named(names: str) -> list[Any]:
     modules = builtins, operator, math, np
     return [
@@ -270,6 +275,8 @@ _BY_NAME: dict[str, Rule] = {
 RULES: dict[Any, Rule] = {
     **{function: rule for names, rule in _BY_NAME.items() for function in _named(names)},
     **{getattr(np, x): partial(_real_function, x, 1) for x in ("floor", "ceil", "trunc", "rint")},
+    detached: _first,
+    with_slope: _first,
     np.round: partial(_real_function, "rint", 1),
     np.fmin: partial(_real_function, "fmin", 2),
     np.fmax: partial(_real_function, "fmax", 2),

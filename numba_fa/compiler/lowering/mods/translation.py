@@ -14,11 +14,17 @@ from numba.cuda.core import ir
 from numba.cuda.core.ir_utils import build_definitions
 
 from ....mods.freezing import LIBRARY_NAMES, is_plain_function
+from ....mods.intrinsics import add_at
 from . import indexing, scalars
 from .folding import ArraySlot, FloatSlot, fold
 from .operations import Operation, Plan, Refusal, Rule, noting_failure
 
-_RULES: dict[Any, Rule] = {**scalars.RULES, len: indexing.length, operator.getitem: indexing.item}
+_RULES: dict[Any, Rule] = {
+    **scalars.RULES,
+    len: indexing.length,
+    operator.getitem: indexing.item,
+    add_at: indexing.add_at,
+}
 _NUMBAS_FUNCTIONS = range, enumerate, zip, print
 _NUMBAS_EXPRESSIONS = (
     *("cast", "build_tuple", "exhaust_iter", "static_getitem"),

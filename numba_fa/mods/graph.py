@@ -1,0 +1,143 @@
+"""A traced function as a graph of operations on numbers, and the way back to a plain function.
+
+That function reaches the kernels as a user's own does. Its lines are those of the user's source, so
+errors still point there.
+"""
+
+import ast
+import sys
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .bytecode import Code
+from .freezing import LIBRARY_NAMES, Frozen
+
+
+class Node:
+    """An operation is a function that kernels can call, or one of the names in `_Writer._compute`.
+
+    Its operands are nodes and Python's numbers.
+    """
+
+    def __init__(self, operation: Any, operands: tuple[Any, ...], line: int, number: int) -> None:
+        self.operation, self.operands, self.line, self.number = operation, operands, line, number
+
+
+class Branch(NamedTuple):
+    condition: Node
+    taken: "Tree"
+    other: "Tree"
+
+
+class Return(NamedTuple):
+    value: Any
+    effects: tuple[Node, ...] = ()
+
+
+Tree = Branch | Return | None
+"""This holds each path through a function. None stands for a path on which the function fails."""
+
+
+def branch(condition: Node, taken: Tree, other: Tree) -> Tree:
+    if taken is None or other is None or taken == other:
+        return taken or other
+    return Branch(condition, taken, other)
+
+
+class Graph:
+    """Makes the nodes for the function whose code is `source`. Equal nodes are one object."""
+
+    def __init__(self, source: CodeType) -> None:
+        self.source = source
+        self._nodes: dict[Any, Node] = {}
+
+    def apply(self, operation: Any, *operands: Any, line: int | None = None) -> Any:
+        if operation == "select" and type(operands[0]) is not Node:
+            return operands[1 if operands[0] else 2]
+        if callable(operation) and Node not in map(type, operands):
+            with np.errstate(all="ignore"):
+                result = operation(*operands)
+            return result.item() if isinstance(result, np.generic | np.ndarray) else result
+        key = operation, *(x if type(x) is Node else repr(x) for x in operands)
+        if key not in self._nodes:
+            self._nodes[key] = Node(operation, operands, line or self.line(), len(self._nodes))
+        return self._nodes[key]
+
+    def line(self) -> int:
+        """Return the line that is running in the function's file."""
+        frame: FrameType | None = sys._getframe()
+        while frame and frame.f_code.co_filename != self.source.co_filename:
+            frame = frame.f_back
+        return frame.f_lineno if frame else self.source.co_firstlineno
+
+    def function(self, parameter_count: int, tree: Tree) -> Frozen:
+        """Return the function that computes `tree`, with no operation that it does not need."""
+        writer, line = _Writer(), self.source.co_firstlineno
+        parameters = [ast.arg(f"argument_{i}") for i in range(parameter_count)]
+        signature = ast.arguments([], parameters, None, [], [], None, [])
+        body: Any = writer.statements(tree or Return(0.0), set())
+        fields: dict[str, Any] = {"args": signature, "body": body, "decorator_list": []}
+        definition = _at(line, ast.FunctionDef(name=self.source.co_name, **fields))
+        module = ast.fix_missing_locations(ast.Module([definition], []))
+        code = compile(module, self.source.co_filename, "exec").co_consts[0]
+        return "function", Code(code), tuple(writer.scope.items()), (), (), ()
+
+
+def ancestors(roots: Any, known: set[Node]) -> list[Node]:
+    """Return the nodes that `roots` need and that are not `known`, each after its operands."""
+    found, pending = set[Node](), list(roots)
+    while pending:
+        if type(node := pending.pop()) is Node and node not in found and node not in known:
+            found.add(node)
+            pending += node.operands
+    return sorted(found, key=lambda node: node.number)
+
+
+def _at(line: int, statement: Any) -> Any:
+    statement.lineno = statement.end_lineno = line
+    return statement
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.scope: dict[str, Frozen] = {}
+        self._names: dict[Node, str] = {}
+
+    def statements(self, tree: Any, known: set[Node]) -> list[ast.stmt]:
+        is_branch = type(tree) is Branch
+        needed = ancestors([tree.condition] if is_branch else [tree.value, *tree.effects], known)
+        body = []
+        for node in needed:
+            name = self._names.setdefault(node, f"value_{len(self._names)}")
+            assignment = ast.Assign([ast.Name(name, ast.Store())], self._compute(node))
+            body.append(_at(node.line, assignment))
+        if not is_branch:
+            return [*body, ast.Return(self._read(tree.value))]
+        arms = (self.statements(arm, known | {*needed}) for arm in (tree.taken, tree.other))
+        return [*body, _at(tree.condition.line, ast.If(self._read(tree.condition), *arms))]
+
+    def _read(self, x: Any) -> ast.expr:
+        return ast.Name(self._names[x], ast.Load()) if type(x) is Node else ast.Constant(x)
+
+    def _global(self, *frozen: Any) -> ast.expr:
+        name = "_".join(map(str, frozen)).replace(".", "_")
+        self.scope[name] = frozen
+        return ast.Name(name, ast.Load())
+
+    def _compute(self, node: Node) -> ast.expr:
+        operands = [self._read(x) for x in node.operands]
+        match node.operation:
+            case "argument":
+                return ast.Name(f"argument_{node.operands[0]}", ast.Load())
+            case "array" | "float":
+                return self._global(node.operation, node.operands[0])
+            case "tuple":
+                return ast.Tuple(operands, ast.Load())
+            case "select":
+                return ast.IfExp(operands[0], operands[1], operands[2])
+            case "size":
+                shape = ast.Attribute(operands[0], "shape", ast.Load())
+                return ast.Subscript(shape, operands[1], ast.Load())
+        return ast.Call(self._global("library", LIBRARY_NAMES[id(node.operation)]), operands, [])
