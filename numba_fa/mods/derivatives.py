@@ -10,7 +10,7 @@ import numpy as np
 
 from .functions import UserFunction, explain_failure, quote_line
 from .graph import Branch, Graph, Node, Return, Tree, ancestors, branch
-from .intrinsics import add_at
+from .intrinsics import add_at, select
 from .tracing import trace
 
 _KINDS = float, int, int, int, int
@@ -40,7 +40,7 @@ class _Term:
         return self.of(operator.neg)
 
     def only_if(self, condition: "_Term", is_true: bool = True) -> "_Term":
-        return condition.of("select", *((self, 0.0) if is_true else (0.0, self)))
+        return condition.of(select, *((self, 0.0) if is_true else (0.0, self)))
 
 
 def _by_base(g: _Term, y: _Term, x: _Term, n: _Term) -> _Term:

@@ -215,7 +215,7 @@ def thaw(
 ) -> Any:
     """Rebuild a frozen value. A function gets its original code, with `arrays` and `floats`.
 
-    `lift` may replace the functions and modules that come from libraries.
+    `lift` may replace captured tuples, and the functions and modules of libraries.
     """
 
     def thaw_tuple(values: Any) -> tuple[Any, ...]:
@@ -241,7 +241,7 @@ def thaw(
         case "namespace", attributes:
             return SimpleNamespace(**thaw_dict(attributes))
         case "tuple", items:
-            return thaw_tuple(items)
+            return lift(thaw_tuple(items))
         case "array", index:
             return arrays[index]
         case "float", index:

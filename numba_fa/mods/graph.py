@@ -6,6 +6,7 @@ errors still point there.
 
 import ast
 import sys
+from itertools import count
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from .bytecode import Code
 from .freezing import LIBRARY_NAMES, Frozen
+from .intrinsics import select
 
 
 class Node:
@@ -54,7 +56,7 @@ class Graph:
         self._nodes: dict[Any, Node] = {}
 
     def apply(self, operation: Any, *operands: Any, line: int | None = None) -> Any:
-        if operation == "select" and type(operands[0]) is not Node:
+        if operation is select and type(operands[0]) is not Node:
             return operands[1 if operands[0] else 2]
         if callable(operation) and Node not in map(type, operands):
             with np.errstate(all="ignore"):
@@ -104,19 +106,30 @@ class _Writer:
     def __init__(self) -> None:
         self.scope: dict[str, Frozen] = {}
         self._names: dict[Node, str] = {}
+        self._numbers = count()  # Numba is slow over a name that several branches assign to
+        self._shared: dict[int, set[Node]] = {}
 
     def statements(self, tree: Any, known: set[Node]) -> list[ast.stmt]:
-        is_branch = type(tree) is Branch
-        needed = ancestors([tree.condition] if is_branch else [tree.value, *tree.effects], known)
-        body = []
+        """Compute what both arms of a branch need before it, so that the code stays short."""
+        needed, body = ancestors(self._on_every_path(tree), known), []
         for node in needed:
-            name = self._names.setdefault(node, f"value_{len(self._names)}")
+            name = self._names[node] = f"value_{next(self._numbers)}"
             assignment = ast.Assign([ast.Name(name, ast.Store())], self._compute(node))
             body.append(_at(node.line, assignment))
-        if not is_branch:
+        if type(tree) is Return:
             return [*body, ast.Return(self._read(tree.value))]
         arms = (self.statements(arm, known | {*needed}) for arm in (tree.taken, tree.other))
         return [*body, _at(tree.condition.line, ast.If(self._read(tree.condition), *arms))]
+
+    def _on_every_path(self, tree: Any) -> set[Node]:
+        if id(tree) not in self._shared:
+            if type(tree) is Return:
+                roots = [tree.value, *tree.effects]
+            else:
+                taken, other = map(self._on_every_path, (tree.taken, tree.other))
+                roots = [tree.condition, *(taken & other)]
+            self._shared[id(tree)] = {*ancestors(roots, set())}
+        return self._shared[id(tree)]
 
     def _read(self, x: Any) -> ast.expr:
         return ast.Name(self._names[x], ast.Load()) if type(x) is Node else ast.Constant(x)
@@ -135,8 +148,6 @@ class _Writer:
                 return self._global(node.operation, node.operands[0])
             case "tuple":
                 return ast.Tuple(operands, ast.Load())
-            case "select":
-                return ast.IfExp(operands[0], operands[1], operands[2])
             case "size":
                 shape = ast.Attribute(operands[0], "shape", ast.Load())
                 return ast.Subscript(shape, operands[1], ast.Load())

@@ -3,6 +3,11 @@
 from typing import Any
 
 
+def select(condition: Any, a: Any, b: Any) -> Any:
+    """Choose with no branch. Numba takes minutes over a function with many conditionals."""
+    return a if condition else b
+
+
 def detached(value: Any) -> Any:
     """Return the value, with no derivative."""
     return value

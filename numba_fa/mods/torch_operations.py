@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from .graph import Graph, Node
+from .intrinsics import select
 
 Apply = Callable[..., Any]
 Rule = Callable[..., Any]
@@ -37,7 +38,7 @@ _DIRECT: dict[str, Any] = {
     "logical_not": operator.not_,
     "neg": operator.neg,
     "abs": abs,
-    "where": "select",
+    "where": select,
 }
 
 
@@ -62,7 +63,7 @@ def _divide(apply: Apply, kind: type, a: Any, b: Any, rounding_mode: str | None 
     if rounding_mode == "floor":
         return down
     up = apply(operator.neg, apply(operator.floordiv, apply(operator.neg, a), b))
-    return apply("select", apply(operator.lt, down, 0), up, down)
+    return apply(select, apply(operator.lt, down, 0), up, down)
 
 
 def _fmod(apply: Apply, kind: type, a: Any, b: Any) -> Any:

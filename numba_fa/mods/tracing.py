@@ -13,6 +13,7 @@ import numpy as np
 
 from .freezing import Frozen, thaw
 from .graph import Graph, Node, Return, Tree, branch
+from .intrinsics import select
 
 MOST_PATHS, _MOST_BRANCHES = 512, 300
 
@@ -122,11 +123,13 @@ class _Tracer:
         if type(node) is not Node:
             return node
         if node not in self._kinds:
-            self._kinds[node] = _kind_of(np.where if operation == "select" else operation, given)
+            self._kinds[node] = _kind_of(operation, given)
         return _Number(self, node, self._kinds[node])
 
     def _lifted(self, value: Any) -> Any:
-        """Return what stands for a function or a module of the library during the trace."""
+        """Return what stands for a captured tuple, a function or a module during the trace."""
+        if type(value) is tuple:
+            return _Items(value)
         if not callable(value):
             return value if isinstance(value, float) else _Debugger()
         return (lambda *_, **__: None) if _name(value) in _SILENCED else _Lifted(self._call, value)
@@ -145,7 +148,7 @@ class _Tracer:
             return self.apply(min, self.apply(max, given[0], low), high)
         if keywords:
             raise TypeError(f"{name} takes no keywords here")
-        return self.apply("select" if function is np.where else function, *given)
+        return self.apply(select if function is np.where else function, *given)
 
 
 def _kind_of(function: Any, operands: tuple[Any, ...]) -> type:
@@ -162,6 +165,17 @@ def _name(function: Any) -> str:
 
 class _Lifted(partial[Any]):
     """A library's function that also takes symbols."""
+
+
+class _Items(tuple[Any, ...]):
+    """A captured tuple. If it holds numbers, a symbol indexes it with no path for each item."""
+
+    def __getitem__(self, index: Any) -> Any:
+        if type(index) is not _Number or not all(type(x) in (_Number, *_SAMPLES) for x in self):
+            return super().__getitem__(index)
+        apply, kind = index.tracer.graph.apply, _kind_of(max, (*self, False))
+        node = apply(operator.getitem, apply("tuple", *map(_operand, self)), index.node)
+        return _Number(index.tracer, node, kind)
 
 
 class _Debugger:

@@ -17,6 +17,7 @@ UNARY = (
     *(math.log1p, math.sin, np.cos, math.tan, math.asin, np.arccos, math.atan, math.sinh),
 )
 TABLE, GAIN = np.linspace(1, 2, 8), 1.5
+GAINS = (1, *np.linspace(1, 2, 39))
 
 
 def smooth(score, batch, head, q, k):
@@ -54,7 +55,7 @@ def branches(score, batch, head, q, k):
         score *= score * TABLE[k]
     for i in range(2):
         score = math.tanh(score) if score > 0.2 * i else 2 * score
-    return score * (1, 0.5, 3)[q % 3] / GAIN + (0.1, 0.2)[-(k % 2)]
+    return score * (1, 0.5, 3)[q % 3] / GAINS[k % 40] + (0.1, 0.2)[-(k % 2)]
 
 
 def test_branches_loops_and_tuples(backend):
@@ -73,6 +74,8 @@ def test_the_derivative_of_a_sum_costs_nothing():
 
 @pytest.mark.compiler
 def test_derivatives_compile_and_stay_in_float32():
+    assert opcodes(configure(branches, change=derivative_of)[0])["MUFU.EX2"]
+
     def unary(score, batch, head, q, k):
         return (
             math.erf(score) ** GAIN

@@ -10,7 +10,7 @@ import numpy as np
 from llvmlite import ir
 from numba.cuda import cgutils, types
 
-from ....mods.intrinsics import detached, with_slope
+from ....mods.intrinsics import detached, select, with_slope
 from ..arithmetic import call_named
 from .operations import Plan, Refusal, Rule, common, describe, ptx
 
@@ -221,6 +221,11 @@ def _identity(real: Any, a: Any, b: Any, *, same: bool) -> Plan:
     return Plan(types.boolean, [a, b], lambda *_: ir.IntType(1)((a == b) == same))
 
 
+def _select(real: Any, condition: Any, a: Any, b: Any) -> Plan:
+    kind = common(real, a, b, least=types.boolean)
+    return Plan(kind, [types.boolean, kind, kind], lambda _, builder, *x: builder.select(*x))
+
+
 def _first(real: Any, a: Any, *others: Any) -> Plan:
     return Plan(a, [a, *others], lambda _, builder, x, *__: x)
 
@@ -275,6 +280,7 @@ _BY_NAME: dict[str, Rule] = {
 RULES: dict[Any, Rule] = {
     **{function: rule for names, rule in _BY_NAME.items() for function in _named(names)},
     **{getattr(np, x): partial(_real_function, x, 1) for x in ("floor", "ceil", "trunc", "rint")},
+    select: _select,
     detached: _first,
     with_slope: _first,
     np.round: partial(_real_function, "rint", 1),
