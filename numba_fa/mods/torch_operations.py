@@ -48,6 +48,12 @@ def cast(apply: Apply, x: Any, source: type, kind: type) -> Any:
     return x if source is kind else apply(kind, x)
 
 
+def wrap(apply: Apply, x: Any, least: int, most: int) -> Any:
+    """Wrap an integer around into the range of a dtype that has fewer than a kernel's 64 bits."""
+    above_least = apply(operator.and_, apply(operator.sub, x, least), most - least)
+    return apply(operator.add, above_least, least)
+
+
 def _add(apply: Apply, kind: type, a: Any, b: Any, alpha: Any = 1, by: Any = operator.add) -> Any:
     b = b if alpha == 1 else apply(operator.mul, b, alpha)
     return apply(operator.or_ if kind is bool else by, a, b)
@@ -99,6 +105,13 @@ def _rounding(function: Any) -> Rule:
     return lambda apply, kind, x: apply(function, x) if kind is float else x
 
 
+def _round(apply: Apply, kind: type, x: Any, decimals: int = 0) -> Any:
+    if not decimals:
+        return _rounding(np.rint)(apply, kind, x)
+    scale = 10.0**decimals
+    return apply(np.divide, apply(np.rint, apply(operator.mul, x, scale)), scale)
+
+
 def _direct(function: Any) -> Rule:
     return lambda apply, kind, *operands: apply(function, *operands)
 
@@ -107,7 +120,7 @@ POINTWISE: dict[str, Rule] = {
     **{name: _direct(function) for name, function in _DIRECT.items()},
     **{name: _rounding(getattr(np, name)) for name in ("floor", "ceil", "trunc")},
     **dict.fromkeys(["to", "_to_copy", "convert_element_type"], lambda apply, kind, x, *_, **__: x),
-    "round": _rounding(np.rint),
+    "round": _round,
     "add": _add,
     "sub": partial(_add, by=operator.sub),
     "mul": lambda apply, kind, a, b: apply(operator.and_ if kind is bool else operator.mul, a, b),

@@ -23,7 +23,7 @@ from .freezing import thaw
 from .functions import Snapshot, explain_failure
 from .graph import Graph, Node, Return, ancestors
 from .intrinsics import detached, with_slope
-from .torch_operations import POINTWISE, REDUCTIONS, cast, pointwise
+from .torch_operations import POINTWISE, REDUCTIONS, cast, pointwise, wrap
 
 _MOST_ELEMENTS = 1024
 _MOVES = "clone cat stack flip roll repeat _unsafe_view select_backward slice_backward"
@@ -120,7 +120,9 @@ class _Value(torch.Tensor):  # type: ignore[misc]
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.__getitem__:
             index = args[1] if type(args[1]) is tuple else (args[1],)
-            if all(type(x) in (int, slice) or _is_scalar_index(x) for x in index):
+            if all(x is ... or type(x) in (int, slice) or _is_scalar_index(x) for x in index):
+                whole = [slice(None)] * (args[0].ndim + 1 - len(index))
+                index = tuple(y for x in index for y in (whole if x is ... else [x]))
                 return (
                     args[0].item_at(index)
                     if isinstance(args[0], _Slice)
@@ -240,8 +242,13 @@ class _Tracer(TorchDispatchMode):  # type: ignore[misc]
             made = call(lambda x: torch.ones(x.shape, dtype=x.dtype))
             method = self._pointwise if name in POINTWISE else self._reduce
             nodes = method(name, _kind(made.dtype), made.shape, *args, **kwargs)
+            if _kind(made.dtype) is int and (info := torch.iinfo(made.dtype)).bits < 64:
+                wrapped = (wrap(self._graph.apply, x, info.min, info.max) for x in nodes.flat)
+                nodes = _objects(wrapped, made.shape)
             return _Value.of(nodes, made.dtype)
-        custom = OPDEFS.get(func._schema.name)
+        # A primitive calls the operator of its own name, which would break into it again.
+        is_circular = func.namespace == "prims" and hasattr(torch.ops.aten, name)
+        custom = None if is_circular else OPDEFS.get(func._schema.name)
         with self:
             if expand := decomposition_table.get(func) or (custom and custom._init_fn):
                 return expand(*args, **kwargs)

@@ -237,7 +237,7 @@ class _Number:
 
 
 class _Array:
-    __getattr__ = __iter__ = __bool__ = __invert__ = _not_plain
+    __getattr__ = __iter__ = __bool__ = __invert__ = __matmul__ = _not_plain
 
     def __init__(
         self, tracer: _Tracer, node: Node, dtype: str, axes: int, index: tuple[Any, ...]

@@ -39,6 +39,13 @@ def integers(s, b, h, q, k):
     return s * whole + bits + d / 7 + (~(q < k) & (k != 3)).float() + torch.minimum(q, k)
 
 
+def narrow_integers(s, b, h, q, k):
+    hashed = (q.int() + 77) * 1103515245 + k.int() * 2147483629
+    byte, pair = (q - k).to(torch.uint8), torch.stack([q, k]).to(torch.int8) * 50
+    wrapped = byte + 250, ~byte, -byte, byte << 5, pair[1], pair.sum(dtype=torch.int8)
+    return s * (hashed % 1000) + (hashed < 0) + sum(x.float() for x in wrapped)
+
+
 def activations(s, b, h, q, k):
     smooth = F.gelu(s) + F.gelu(s, approximate="tanh") + F.silu(s) + F.softplus(s) + s.sigmoid()
     kinked = F.relu(s) + F.leaky_relu(s) + s.clamp(max=0.3) + s.abs() ** 1.5 + s.maximum(-s / 2)
@@ -57,11 +64,22 @@ def vectors(s, b, h, q, k):
     return torch.dot(row, TABLE[q][k]) * s + (s * row[1:]).max() + near + TABLE[:, k, 0].mean()
 
 
+def product_of_rows(s, b, h, q, k):
+    return s * (TABLE[h, q] @ TABLE[h, k])
+
+
+def ellipses(s, b, h, q, k):
+    return s.round(decimals=1) + TABLE[h, ..., k, 1] * s + (2 * TABLE[..., k, 2])[..., q]
+
+
 def own_gradients(s, b, h, q, k):
     return StraightThrough.apply(3 * s) + s * s.detach() + TABLE.size(0) * b.new_ones(())
 
 
-FUNCTIONS = integers, activations, buckets, vectors, own_gradients
+FUNCTIONS = (
+    *(integers, narrow_integers, activations, buckets),
+    *(vectors, product_of_rows, ellipses, own_gradients),
+)
 
 
 def as_plain(function):
@@ -123,6 +141,7 @@ LAYER, LARGE = torch.nn.Embedding(32, 1), torch.zeros(64, 64)
         (lambda s, b, h, q, k: s + torch.rand(()), r"rand is random.*\n.*test_torch_tracing"),
         (lambda s, b, h, q, k: s + LARGE.T[q, k], r"\(64, 64\).*index the tensor first"),
         (lambda s, b, h, q, k: s + TABLE[h, k].sort()[0][0], "a kernel has no sort"),
+        (lambda s, b, h, q, k: s + torch.gcd(q, k), "a kernel has no gcd"),
         (lambda s, b, h, q, k: s + TABLE[h, k], r"one value, and not \(3,\)"),
         (lambda s, b, h, q, k: s + LAYER(k), "LAYER is a Embedding"),
     ],
