@@ -16,7 +16,7 @@ def dispatch(
     operation: Operation, tensors: dict[str, Any], options: dict[str, Any], stream: Any
 ) -> Any:
     """Return the arrays that the call makes. A framework's attention always includes the lse."""
-    if needs_pytorch(tensors):
+    if needs_pytorch(tensors, options):
         from ..frameworks.torch.dispatch import call_pytorch
 
         return call_pytorch(operation, tensors, options, stream)

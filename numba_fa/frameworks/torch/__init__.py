@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 
-def needs_pytorch(tensors: dict[str, Any]) -> bool:
+def needs_pytorch(tensors: dict[str, Any], options: dict[str, Any]) -> bool:
     """Return whether PyTorch may be recording the call. It is quick to say no for plain tensors."""
     if (torch := sys.modules.get("torch")) is None:
         return False
@@ -18,9 +18,12 @@ def needs_pytorch(tensors: dict[str, Any]) -> bool:
     tensor, first = torch.Tensor, next(iter(tensors.values()))
     if not isinstance(first, tensor):
         return False
+    records = torch.is_grad_enabled()
+    if not (options.get("score_mod") is options.get("mask_mod") is None) and records:
+        return True  # the function may capture the only tensor that needs a gradient
     for x in tensors.values():
         is_plain = type(x) is tensor or type(x) is torch.nn.Parameter
-        if (x.requires_grad and torch.is_grad_enabled()) if is_plain else isinstance(x, tensor):
+        if (records and x.requires_grad) if is_plain else isinstance(x, tensor):
             return True
     state = torch._C
     has_mode = state._len_torch_dispatch_stack() or state._is_torch_function_mode_enabled()

@@ -62,6 +62,16 @@ def test_arrays_that_multiply_the_score_and_each_other(style):
     torch.testing.assert_close(*(gradients(x, inputs) for x in (found, textbook(q, k, v, whole))))
 
 
+def test_a_table_learns_while_the_rest_is_frozen():
+    q, k, v = (x.detach() for x in leaves(heads=2, kv_heads=2))
+    table = random(7, seed=5).requires_grad_()
+    found = attend(q, k, v, score_mod=lambda s, b, h, i, j: s * table[j])
+    expected = textbook(q, k, v, lambda s: s * table)
+    torch.testing.assert_close(*(gradients(x, (table,)) for x in (found, expected)))
+    masked = attend(q, k, v, mask_mod=lambda b, h, i, j: table[j] > 0)
+    torch.testing.assert_close(masked, attend(q, k, v, mask=table > 0))
+
+
 def test_a_packed_batch_with_an_unused_and_an_empty_table():
     *qkv, starts, _ = packed_leaves([2, 3], [2, 3])
     table, empty = random(2, 3).half().requires_grad_(), random(0).requires_grad_()
