@@ -48,7 +48,7 @@ SIGNATURES = {
 
 
 def test_names_order_and_defaults():
-    assert sorted(flash_attn.__all__) == sorted(SIGNATURES)
+    assert sorted(flash_attn.__all__) == sorted([*SIGNATURES, "install"])
     for name, expected in SIGNATURES.items():
         assert positional_parameters(getattr(flash_attn, name)) == expected
 
