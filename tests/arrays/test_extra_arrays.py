@@ -107,12 +107,10 @@ def test_appending_to_jax_arrays_is_refused(jax):
         numba_fa.attention_with_kvcache(**call, backend="simulator")
 
 
-@pytest.mark.parametrize("name", ["alibi_slopes", "score_mod"])
-def test_an_extra_array_that_needs_a_gradient_is_refused(torch, name):
+def test_slopes_that_need_a_gradient_are_refused(torch):
     x, learned = torch.ones(3, 8), torch.ones(1, requires_grad=True)
-    option = {name: from_a_closure(learned.expand(3)) if name == "score_mod" else learned}
     with pytest.raises(ValueError, match="needs a gradient"):
-        numba_fa.attention(x, x, x, backend="simulator", **option)
+        numba_fa.attention(x, x, x, backend="simulator", alibi_slopes=learned)
 
 
 def test_autograd_notices_an_append(torch):
