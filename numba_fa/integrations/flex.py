@@ -1,7 +1,6 @@
 """A replacement for `torch.nn.attention.flex_attention.flex_attention`."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,10 +8,11 @@ from torch import Tensor
 from torch.nn.attention import flex_attention as _pytorchs
 
 from .. import attention
-from ..frameworks.torch import outside_any_graph
+from ..api.block_summary import BlockSummary
+from ..frameworks.torch.lifting import with_functions
 from .autocast import autocast
 from .flash_arguments import check_tensor, flag
-from .flex_blocks import summary_of
+from .flex_blocks import read_block_mask
 from .numbers import number
 
 __all__ = ["flex_attention"]
@@ -63,18 +63,27 @@ def flex_attention(
         query, key, value = autocast(query), autocast(key), autocast(value)
     key, value = (x.expand(len(query), -1, -1, -1) if len(x) == 1 else x for x in (key, value))
 
-    attend = partial(_attend, query, key, value, score_mod, number(scale))
-    out, lse = attend(None) if block_mask is None else outside_any_graph(attend)(block_mask)
+    options = {"scale": number(scale), "return_lse": True}
+    words, mask_mod = dict[str, Tensor](), None
+    if block_mask is not None:
+        _check_block_mask(block_mask, query, key)
+        words, mask_mod = read_block_mask(block_mask, (*query.shape[:3], key.shape[2]))
+
+    def attend(score_mod: Any = None, mask_mod: Any = None) -> Any:
+        summary = BlockSummary(None, mask_mod, words, {"mask_mod": mask_mod}) if words else None
+        return _attend(query, key, value, score_mod=score_mod, block_summary=summary, **options)
+
+    if torch.compiler.is_dynamo_compiling() and (score_mod or mask_mod):
+        like = query if query.requires_grad else key
+        out, lse = with_functions(attend, like, score_mod, mask_mod)
+    else:
+        out, lse = attend(score_mod, mask_mod)
     if return_aux is not None:
         return out, _pytorchs.AuxOutput(lse if return_aux.lse else None)
     return (out, lse) if return_lse else out
 
 
-def _attend(q: Any, k: Any, v: Any, score_mod: Any, scale: Any, block_mask: Any) -> Any:
-    options = {"score_mod": score_mod, "scale": scale, "return_lse": True}
-    if block_mask is not None:
-        _check_block_mask(block_mask, q, k)
-        options["block_summary"] = summary_of(block_mask, (*q.shape[:3], k.shape[2]))
+def _attend(q: Any, k: Any, v: Any, **options: Any) -> Any:
     if q.stride(1) >= q.stride(2):  # the result gets the query's order in memory
         return attention(q, k, v, layout="bhsd", **options)
     out, lse = attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options)

@@ -7,7 +7,6 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from ..api.block_summary import BlockSummary
 from ..arrays.torch import has_dispatch_mode, has_transform
 from ..kernels.common.summary import CELL_KEYS
 from ..spec.specialisation import CELL_TOKENS
@@ -23,8 +22,8 @@ class _Blocks(NamedTuple):
 _known: WeakKeyDictionary[Any, tuple[Any, _Blocks, Any]] = WeakKeyDictionary()
 
 
-def summary_of(block_mask: Any, scores: tuple[int, ...]) -> BlockSummary:
-    """Return the summary for scores of the shape (batch, heads, seq_q, seq_k)."""
+def read_block_mask(block_mask: Any, scores: tuple[int, ...]) -> tuple[dict[str, Tensor], Any]:
+    """Return a summary's words and function, for scores of (batch, heads, seq_q, seq_k)."""
     blocks, inner = _cached_blocks(block_mask, scores), block_mask.mask_mod
     kinds, (rows, columns) = blocks.kinds.expand(*scores[:2], -1, -1), block_mask.BLOCK_SIZE
 
@@ -33,16 +32,16 @@ def summary_of(block_mask: Any, scores: tuple[int, ...]) -> BlockSummary:
         kind = kinds[batch, head, q_index // rows, k_index // columns]
         return (kind == _FULL) | ((kind == _PARTIAL) & inner(batch, head, q_index, k_index))
 
-    return BlockSummary(None, mask_mod, blocks.words, {"mask_mod": mask_mod})
+    return blocks.words, mask_mod
 
 
 def _cached_blocks(mask: Any, scores: tuple[int, ...]) -> _Blocks:
     """A model's layers share one mask. Its tensors' versions tell whether it has been changed."""
     lists = [mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices]
     lists, device = [x for x in lists if x is not None], mask.kv_indices.device
-    is_captured = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
     if (
-        is_captured
+        torch.compiler.is_compiling()
+        or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
         or has_transform()
         or has_dispatch_mode()
         or any(map(Tensor.is_inference, lists))
@@ -87,7 +86,8 @@ def _words(kinds: Tensor, sizes: tuple[int, ...], lengths: tuple[int, ...]) -> T
     """Return the bits that `kernels.common.summary` describes."""
     flags = torch.stack([kinds != _HIDDEN, kinds != _FULL])
     cells = _any_in_cells(flags, -1, sizes[1], CELL_KEYS, lengths[1])
-    cells = torch.nn.functional.pad(cells, (0, -cells.shape[-1] % 32)).unflatten(-1, (-1, 4, 8))
+    cells = torch.nn.functional.pad(cells, (0, -cells.shape[-1] % 32))
+    cells = torch.unflatten(cells, -1, (-1, 4, 8))
     shifts = torch.arange(8, dtype=torch.uint8, device=kinds.device)
     words = (cells.byte() << shifts).sum(-1, dtype=torch.uint8).contiguous().view(torch.int32)
     words = _any_in_cells(words[..., 0], -2, sizes[0], CELL_TOKENS, lengths[0])

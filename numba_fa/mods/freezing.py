@@ -38,6 +38,16 @@ _LIBRARY = {
 LIBRARY_NAMES = {id(value): name for name, value in _LIBRARY.items()}
 
 
+class PytorchGraph:
+    """A graph of PyTorch's operations that captures nothing, and so is frozen as it is."""
+
+    def __init__(self, module: Callable[..., Any]) -> None:
+        self._module = module
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._module(*arguments)
+
+
 class Freezer:
     """Freezes one function. It collects the arrays and floats; the tuples hold their indices."""
 
@@ -183,7 +193,7 @@ def _is_pytorchs(value: Any) -> bool:
         is_closure = isinstance(value, MethodType) or getattr(value, "__closure__", None)
         return str(getattr(value, "__module__", "")).partition(".")[0] == "torch" and not is_closure
     operators = torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch.library.CustomOpDef
-    return isinstance(value, (torch.dtype, torch.device, *operators))
+    return isinstance(value, (torch.dtype, torch.device, PytorchGraph, *operators))
 
 
 def _is_array(value: Any) -> bool:

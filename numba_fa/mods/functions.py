@@ -186,7 +186,7 @@ def explain_failure(error: Exception, code: CodeType, advice: str = "") -> str:
 
 def _is_librarys(file: str) -> bool:
     folders = *map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parents[1])
-    return file.startswith((*(os.path.join(x, "") for x in folders), "<frozen"))
+    return file.startswith((*(os.path.join(x, "") for x in folders), "<frozen", "<eval_with_key>"))
 
 
 def quote_line(file: str, line: int) -> str:

@@ -83,11 +83,19 @@ MASKS = {
 }
 
 
+@pytest.fixture(params=["eager", "compiled"])
+def attend(request):
+    torch._dynamo.reset()
+    if request.param == "eager":
+        return flex_attention
+    return torch.compile(flex_attention, backend="aot_eager", fullgraph=True)
+
+
 @pytest.mark.parametrize("name", MASKS)
-def test_attn_gyms_masks(name):
+def test_attn_gyms_masks(name, attend):
     mask_mod, inputs = MASKS[name](pytest.importorskip("attn_gym.masks")), leaves()
     sizes = 1, 2, TOKENS, TOKENS, inputs[0].device
-    found = flex_attention(*inputs, block_mask=create_block_mask(mask_mod, *sizes, BLOCK_SIZE=4))
+    found = attend(*inputs, block_mask=create_block_mask(mask_mod, *sizes, BLOCK_SIZE=4))
     assert_trains_alike(found, formula(*inputs, visible=create_mask(mask_mod, *sizes)), inputs)
 
 
@@ -114,11 +122,11 @@ MODS = {
 
 
 @pytest.mark.parametrize("name", MODS)
-def test_attn_gyms_score_functions(name):
+def test_attn_gyms_score_functions(name, attend):
     (make, shapes), gym, inputs = MODS[name], pytest.importorskip("attn_gym.mods"), leaves()
     learned = [torch.randn(shape).requires_grad_() for shape in shapes]
     score_mod = make(gym, *learned)
-    found = flex_attention(*inputs, score_mod)
+    found = attend(*inputs, score_mod)
     if name == "approximate soft cap":  # only PyTorch's compiler can map its operator
         score_mod = gym.generate_tanh_softcap(2)
     if name == "latent":  # and only it can differentiate a row of a table
@@ -198,17 +206,70 @@ def test_a_block_mask_may_change_between_calls():
         assert_trains_alike(found, formula(*inputs, visible=visible), inputs)
 
 
-@simulated
-def test_it_runs_inside_a_compiled_model():
-    inputs, table = leaves(), torch.randn(TOKENS, requires_grad=True)
-    mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, TOKENS, TOKENS, "cpu")
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+def test_it_runs_inside_a_compiled_model(compiler):
+    qkv, table = torch.stack(leaves()), torch.randn(TOKENS, requires_grad=True)
+    mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, TOKENS, TOKENS, qkv.device)
 
-    def model(q, k, v):
+    def model(qkv):
         doubled = 2 * table
-        return flex_attention(q + 1, k, v, lambda s, b, h, i, j: s + doubled[j].sin(), mask) * 2
+        return flex_attention(*(qkv + 1), lambda s, b, h, i, j: s + doubled[j].sin(), mask) * 2
 
-    found = torch.compile(model, backend="aot_eager")(*inputs)
-    assert_trains_alike(found, model(*inputs), [*inputs, table])
+    torch._dynamo.reset()
+    found = torch.compile(model, backend=compiler, fullgraph=True)(qkv)
+    assert_trains_alike(found, model(qkv), [qkv, table])
+
+
+@simulated
+def test_a_compiled_graph_follows_new_lengths_and_captured_values():
+    torch._dynamo.reset()
+    counter = pytest.importorskip("torch._dynamo.testing").CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(flex_attention, backend=counter, fullgraph=True)
+
+    def check(tokens, reach):
+        inputs, table = leaves(tokens, tokens), torch.randn(tokens, requires_grad=True)
+        visible = torch.rand(tokens, tokens) > 0.3
+
+        def score_mod(s, b, h, i, j):
+            return s + table[j] * (i - j < reach)
+
+        sizes = None, None, tokens, tokens, "cpu", 4
+        mask = create_block_mask(lambda b, h, i, j: visible[i, j], *sizes)
+        found = compiled(*inputs, score_mod, mask)
+        assert_trains_alike(found, formula(*inputs, score_mod, visible), [*inputs, table])
+
+    for tokens, reach in (9, 2), (10, 3), (11, 5), (12, 4):
+        check(tokens, reach)
+    assert counter.frame_count == 2  # one for the first sizes, and one for any
+
+
+@simulated
+@pytest.mark.parametrize("learner", range(4))
+def test_a_compiled_function_keeps_its_own_derivative(learner):
+    class StraightThrough(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x: x.round())
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+        backward = staticmethod(lambda ctx, gradient: gradient)
+
+    inputs = [x.detach() for x in (*leaves(), torch.randn(TOKENS))]
+    inputs[learner].requires_grad_()
+    *qkv, table = inputs
+    arguments = *qkv, lambda s, b, h, i, j: StraightThrough.apply(s + table[j])
+    torch._dynamo.reset()
+    found = torch.compile(flex_attention, backend="aot_eager", fullgraph=True)(*arguments)
+    assert_trains_alike(found, flex_attention(*arguments), inputs[learner])
+
+
+@simulated
+def test_a_compiled_function_that_no_kernel_can_run_names_its_line():
+    def score_mod(s, b, h, i, j):
+        return s + torch.special.airy_ai(s.detach())
+
+    torch._dynamo.reset()
+    compiled = torch.compile(flex_attention, backend="aot_eager", fullgraph=True)
+    with pytest.raises(TypeError, match=r"(?s)test_flex.py.*airy_ai\(s.detach"):
+        compiled(*leaves(), score_mod)
 
 
 @simulated

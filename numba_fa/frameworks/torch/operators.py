@@ -31,6 +31,7 @@ from .gradients import (
     no_second_derivative,
     save_attention,
 )
+from .lifted import rebuild_functions
 from .seed import draw_seed
 
 Named = dict[str, Any]
@@ -96,7 +97,7 @@ def _invoke(operation: Operation, tensors: Named, encoded: Encoded) -> Any:
     return _with_kvcache(given[:1] + given[3:], *encoded, given[1:3], [], [], [])
 
 
-def _unpack(arguments: tuple[Any, ...]) -> tuple[Named, Named]:
+def unpack(arguments: tuple[Any, ...]) -> tuple[Named, Named]:
     """Return an operator's tensors by name, and its options."""
     given, text, integers, reals, *written = arguments
     options, caches = decode(text, integers, reals), caches_of(*written) if written else []
@@ -113,7 +114,11 @@ def _call_of(operation: Operation, tensors: Named, options: Named) -> Call:
             options["config"] = _config_of(**options["config"])
         if "seed" in tensors:
             options["seed"] = tensors.pop("seed")
+        rebuild_functions(tensors, options)
+        more = options.pop("capture_gradients", ())
         call = make_call(operation, tensors, options)
+        if more:
+            call = call._replace(spec=replace(call.spec, results=call.spec.results + more))
     return call._replace(spec=for_training(call.spec)) if operation == "forward" else call
 
 
@@ -123,7 +128,7 @@ _config_of = lru_cache(maxsize=256)(KernelConfig)
 def _run(operation: Operation, *arguments: Any) -> Any:
     if caches := arguments[4:6]:
         refill_copies(*caches)
-    call = _call_of(operation, *_unpack(arguments))
+    call = _call_of(operation, *unpack(arguments))
     if operation == "backward" and torch.are_deterministic_algorithms_enabled():
         call = call._replace(spec=replace(call.spec, deterministic=True))
     results = run(call)
@@ -135,12 +140,13 @@ def _outline(operation: Operation, tensors: Named, options: Named) -> Call:
     if "key" not in options:
         flags = {name: x for name, x in options.items() if name.startswith("return_") and x is True}
         layout = "bhsd" if options.get("layout") == "bhsd" else "bshd"
-        options = flags | {"layout": layout, "out_dtype": options.get("out_dtype")}
+        kept = {name: options.get(name) for name in ("out_dtype", "capture_gradients")}
+        options = flags | kept | {"layout": layout}
     return _call_of(operation, dict(tensors), options)
 
 
 def _fake(operation: Operation, *arguments: Any) -> Any:
-    tensors, options = _unpack(arguments)
+    tensors, options = unpack(arguments)
     # One meta tensor sends a call here, where the results hold nothing.
     if len(devices := sorted({str(x.device) for x in tensors.values()})) > 1:
         raise ValueError(f"the tensors are on {' and '.join(devices)}; use one device")
@@ -159,13 +165,13 @@ def _symbolic_layout(x: Any, operation: Operation) -> Layout:
 
 
 def _flops(operation: Operation, *arguments: Any, out_val: Any = None) -> int:
-    tensors, options = _unpack(arguments)
+    tensors, options = unpack(arguments)
     spec, _, scalars = _outline(operation, tensors, options)
     return count_flops(spec, tensors, options.get("max_seqlen_k", scalars.max_seqlen_k))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, Any]) -> None:
-    tensors, ctx.options = _unpack(inputs)
+    tensors, ctx.options = unpack(inputs)
     ctx.wanted = tuple(name for name, x in tensors.items() if x.requires_grad)
     ctx.opaque = _find_opaque(ctx.options["key"]) if "key" in ctx.options else None
     save_attention(ctx, tensors, *output)
@@ -182,8 +188,9 @@ def _gradients(ctx: Any, dout: Any, dlse: Any) -> tuple[Any, ...]:
         kernel = (options["config"] or {}).get("kernel")
         options |= {f"return_d{name}": True for name in optional} | {"out_dtype": None}
         options["config"] = calls.backward_config(KernelConfig(kernel))
-        made = call_operator("backward", tensors, options)
-        names = "dq", "dk", "dv", *(f"d{name}" for name in optional)
+        more = [f"d{name}" for name in ctx.wanted if name.startswith("score_mod's")]
+        made = call_operator("backward", tensors, options | {"capture_gradients": more})
+        names = "dq", "dk", "dv", *(f"d{name}" for name in optional), *more
     return _with_no_others(ctx, gradients_by_input(ctx, names, made))
 
 
@@ -194,7 +201,7 @@ def _with_no_others(ctx: Any, gradients: list[Any]) -> tuple[Any, ...]:
 
 
 def _save_merge(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.heads_first = _outline("merge", *_unpack(inputs)).spec.heads_first
+    ctx.heads_first = _outline("merge", *unpack(inputs)).spec.heads_first
     ctx.save_for_backward(*inputs[0])
 
 
