@@ -64,7 +64,8 @@ def flex_attention(
     key, value = (x.expand(len(query), -1, -1, -1) if len(x) == 1 else x for x in (key, value))
 
     options = {"scale": number(scale), "return_lse": True}
-    words, mask_mod = dict[str, Tensor](), None
+    words: dict[str, Tensor] = {}
+    mask_mod = None
     if block_mask is not None:
         _check_block_mask(block_mask, query, key)
         words, mask_mod = read_block_mask(block_mask, (*query.shape[:3], key.shape[2]))

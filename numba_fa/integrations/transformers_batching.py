@@ -25,6 +25,7 @@ BATCHING_NAME = "paged|numba_fa" if _HAS_PAGED_NAMES else "numba_fa"
 def allow_continuous_batching() -> None:
     manager = continuous_batching.ContinuousBatchingManager
     _wrap(manager, "switch_to_cb_friendly_attn", _keep_implementation)
+    _wrap(manager, "_create_batch_processor", _wait_until_cleared)
     for module in initialization, continuous_batching.cache:
         _wrap(module, "is_flash_attention_requested", _needs_no_mask)
     for name in "ensure_block_table_is_available", "ensure_decode_fast_path_is_available":
@@ -57,6 +58,17 @@ def _keep_implementation(original: Any, manager: Any, model: Any, *rest: Any, **
     elif model.config._attn_implementation != BATCHING_NAME:
         model.set_attn_implementation(BATCHING_NAME)
         manager._original_attn_impl = "numba_fa"  # the manager restores this when it stops
+
+
+def _wait_until_cleared(original: Any, manager: Any) -> Any:
+    """The original clears the inputs on a stream that the first step's copy does not wait for.
+
+    On a busy GPU the copy can come first, and the step then runs on zeros.
+    """
+    processor, device = original(manager), manager.model.device
+    if _is_ours(manager.model.config) and device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+    return processor
 
 
 def _needs_no_mask(original: Any, config: Any = None, *rest: Any, **named: Any) -> bool:

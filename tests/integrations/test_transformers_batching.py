@@ -88,6 +88,26 @@ def test_chunks_and_tokens_read_the_cache_in_place(device, steps):
     assert steps[-1]["block_table"].min() == -1  # it is transformers' own, so no slots were listed
 
 
+@pytest.mark.parametrize("backend", [pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_no_step_starts_before_its_inputs_are_cleared(device, monkeypatch):
+    batching = transformers.generation.continuous_batching
+    processor, was_idle = batching.continuous_api.ContinuousBatchProcessor, []
+    reset, prepare = processor.reset, processor.prepare_next_batch
+
+    def reset_on_a_busy_gpu(self):
+        torch.cuda._sleep(10**9)
+        reset(self)
+
+    def noting(self):
+        was_idle.append(torch.cuda.default_stream().query())
+        return prepare(self)
+
+    monkeypatch.setattr(processor, "reset", reset_on_a_busy_gpu)
+    monkeypatch.setattr(processor, "prepare_next_batch", noting)
+    assert_same_tokens(decoders(device))
+    assert was_idle[0]
+
+
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [
