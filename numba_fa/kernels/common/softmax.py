@@ -187,9 +187,11 @@ class OnlineSoftmax(NamedTuple):
     def _outgrown(self, row_max: Real, score: Real) -> bool:
         """Return whether `score` is so far above m that m must move.
 
-        Each row decides alone, so that its bits never depend on another query.
+        Each row decides alone, so that its bits never depend on another query. A large m follows
+        the maximum exactly: one key then tends to have all the weight, and 1 has no rounding error.
         """
-        return (score - row_max) * self.scale > self.config.headroom
+        is_small = abs(row_max * self.scale) < FUSED_LIMIT
+        return (score - row_max) * self.scale > (self.config.headroom if is_small else ZERO)
 
     def _has_no_key(self, r: int) -> bool:
         """Return whether a row has seen no key yet. Until it does, its weights are right."""

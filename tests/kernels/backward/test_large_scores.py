@@ -154,3 +154,14 @@ def test_float64_scores_that_are_huge_but_close(backend):
     gradients = both_passes(backend, v[:, :3], q, k, v, config=small_config("simple"))
     exact = reference.attention_backward(v[:, :3], q, k, v)
     np.testing.assert_allclose(gradients[2], exact[2], atol=1e-5)
+
+
+@pytest.mark.parametrize("kernel", ["mma", "wgmma"])
+def test_a_late_top_key_gives_its_value_exactly(backend, kernel):
+    """dQ and dK inherit any error of `out`, such as the rounding of a top weight that is not 1."""
+    q, k, v = random_qkv(16, 200, dim=8, dtype=bfloat16)
+    q[:], k[:] = 0, 0
+    q[..., 0], k[..., 0] = 32, 32
+    q[0, :, :, 1], k[0, -1, :, 1] = np.linspace(16, 20, 16)[:, None], 1
+    out = attend(backend, q, k, v, scale=1.0, config=KernelConfig(kernel))
+    assert (out == v[:, -1:]).all()
