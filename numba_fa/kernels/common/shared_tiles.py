@@ -12,7 +12,7 @@ import numpy as np
 from ...language.arithmetic import divide, int32, unroll
 from ...language.declarations import device, struct
 from ...language.memory import Pointer, ptr, registers, reinterpret
-from ...language.threads import from_lane, sync_block, thread_index
+from ...language.threads import from_lane, sync_block, sync_warp, thread_index
 from ...language.types import Real
 from ...ptx.ampere import cp_async, cp_async_wait, load_global_chunk, store_shared_chunk
 from ...ptx.chunks import Chunk
@@ -132,6 +132,7 @@ class SharedTile(NamedTuple):
                 exists &= (row + lane_row < self.rows) & self.has_chunk(chunk, lane % across)
                 if row < warp_rows:
                     load_raw(config, raw, i, ptr(source, values * (chunk + lane % across)), exists)
+            sync_warp()  # or ptxas moves each load down to its use, and they wait in turn
             for i in unroll(range(config.loads_at_once)):
                 row, chunk = self._place_in_gather(first + i)
                 if row < warp_rows and (
