@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from ..kernels.backward.bias_sums import BiasSums
 from ..kernels.backward.finish import QueryGradient, SinkGradient, finish_dq, finish_dsinks
 from ..kernels.backward.notes import Preparation, RowStats, prepare
 from ..kernels.backward.params import BackwardParams, Parts, Tensors
@@ -25,7 +24,7 @@ from ..spec.launch import Launch
 from ..spec.layout import Layout
 from ..spec.scalars import Scalars
 from ..spec.specialisation import Specialisation
-from .bias_gradient import gradient_sums
+from .bias_gradient import bias_sums
 from .buffers import SizedCall, ceil_div, check_blocks
 from .capture_gradients import backward_features, capture_gradients, capture_sums
 from .checks import check_attention
@@ -39,6 +38,7 @@ from .results import lse_shape
 from .summaries import mask_params
 
 _LOADED, _GRADIENTS = ("q", "k", "v", "dout"), ("dq", "dk", "dv")
+_LIKELY_SKEW = 4  # the host reads no length, so it guesses the longest from the mean
 
 
 def check_backward(spec: Spec, scalars: Scalars, layouts: Sequence[Layout]) -> SizedCall:
@@ -91,11 +91,11 @@ def _splitting_group(config: BackwardSpecialisation) -> BackwardSpecialisation:
     return replace(config, splits_group=config.transposed)
 
 
-def _keys_per_query(call: SizedCall) -> int:
-    """Estimate how many keys a typical query sees."""
+def _keys_per_query(call: SizedCall, skew: int = 1) -> int:
+    """Estimate how many keys a typical query sees, in a sequence `skew` times the mean."""
     tokens, keys, (left, right) = call.tokens, call.keys, call.scalars.window
     if call.spec.queries == "packed":
-        tokens, keys = (x.layout.shape[1] // max(call.batch, 1) for x in (call.q, call.k))
+        tokens, keys = (x.layout.shape[1] // max(call.batch // skew, 1) for x in (call.q, call.k))
     if right is not None:
         half = min(tokens, keys) // 2
         keys = min(keys, right + (half if call.spec.top_left else keys - half))
@@ -169,8 +169,7 @@ class _Planner:
         """Return the sums for a bias and for captured arrays, and the launches around them."""
         bias, arrays, before, after = ABSENT, ABSENT, list[Launch](), list[Launch]()
         if "dbias" in self.call.spec.results:
-            sums, before, after = gradient_sums(self.call, self.gpu, "bias")
-            bias = BiasSums(sums.table())
+            bias, before, after = bias_sums(self.call, self.gpu)
         if any(x.capture_gradients for x in self.passes):
             arrays, clear, finish = capture_sums(self.call, self.gpu)
             before, after = before + clear, after + finish
@@ -260,7 +259,8 @@ class _Planner:
         if call.group == 1 or not (call.q.layout.size and call.k.layout.size):
             return 1
         entries, keys, heads, _ = call.k.layout.shape
-        queries = _keys_per_query(call) * call.q.layout.shape[1] // keys  # that see a typical key
+        # So many queries see a typical key. In a packed batch, the longest sequence takes the time.
+        queries = _keys_per_query(call, _LIKELY_SKEW) * call.q.layout.shape[1] // keys
         tasks = entries * heads * self._tiles("k", last.block_q)
         return group_splits(call.group, tasks, queries, last, self.gpu)
 

@@ -2,12 +2,24 @@
 
 import math
 
+from ..kernels.backward.bias_sums import BiasSums
 from ..kernels.backward.finish import BiasGradient, Sizes, SumConfig, finish_dbias
 from ..spec.element import Element
 from ..spec.gpu import Gpu
 from ..spec.launch import Launch
+from ..spec.layout import Layout
 from .buffers import Buffer, SizedCall, ceil_div, check_blocks
 from .copies import zero_launch
+
+
+def bias_sums(call: SizedCall, gpu: Gpu) -> tuple[BiasSums, list[Launch], list[Launch]]:
+    """Do what `gradient_sums` does for a bias, which needs no sums unless it is broadcast."""
+    dbias = call["dbias"]
+    if not 0 < dbias.layout.size == math.prod(call.scores_shape):
+        sums, before, after = gradient_sums(call, gpu, "bias")
+        return BiasSums(sums.table(), False), before, after
+    rows = Layout.contiguous(call.scores_shape, dbias.layout.dtype, dbias.layout.device)
+    return BiasSums(dbias.table(), True), [zero_launch(Buffer(dbias.number, rows), gpu)], []
 
 
 def gradient_sums(

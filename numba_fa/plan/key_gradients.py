@@ -21,7 +21,7 @@ def group_splits(
     """Return into how many equal parts to cut a group. A task streams `queries` of each head."""
     if group * queries < _FEWEST_IN_GROUP:
         return 1
-    room = room_for(config, gpu)
+    room = room_for(config, gpu) * (1 + config.varlen)  # short tasks fill in beside a long one
     tasks = ceil_div(tasks, 1 + config.triangular)  # a long task and a short one make a pair
     best, best_waves = 1, ceil_div(tasks, room)
     most = min(group, group * queries // _FEWEST_IN_SPLIT, SPLIT_WAVES * room // max(tasks, 1))

@@ -70,13 +70,17 @@ class BiasGradient(NamedTuple):
 
 def finish_dbias(config: SumConfig, work: BiasGradient) -> None:
     """Add up the sums of dS that belong to each value of the bias, and round them."""
-    number, lane = divmod(block_index() * config.threads + thread_index(), work.lanes)
+    number, lane = block_index() * config.threads + thread_index(), 0
+    if work.lanes > 1:
+        number, lane = divmod(number, 32)
     exists = number < _count(work.shape)
-    first = work.sums.at(*_place(number, work.shape))
-    sums = Table(first, *work.sums[1:])
     total = config.total(0)
-    for term in range(lane, _count(work.terms) if exists else 0, work.lanes):
-        total += reinterpret(sums.at(*_place(term, work.terms)), config.total)[0]
+    if _count(work.terms) == 1:  # the sums lie as dbias does, which saves the divisions
+        total += reinterpret(work.sums.data, config.total)[number] if exists else total
+    else:
+        sums = Table(work.sums.at(*_place(number, work.shape)), *work.sums[1:])
+        for term in range(lane, _count(work.terms) if exists else 0, work.lanes):
+            total += reinterpret(sums.at(*_place(term, work.terms)), config.total)[0]
     if work.lanes > 1:
         total = butterfly_sum(total, 5)
     if exists and lane == 0:

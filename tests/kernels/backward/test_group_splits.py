@@ -32,7 +32,7 @@ def splits_short_groups(monkeypatch):
 
 
 def splits_of(q, k, **options):
-    lse = np.zeros((q.shape[0], q.shape[2], q.shape[1]), np.float32)
+    lse = np.zeros(q.shape[:-1], np.float32).swapaxes(-1, -2)
     call = partial(numba_fa.attention_backward, q, q, k, k, q, lse, **options)
     finishes = [x for x in launches_of(call, GPUS["sm_90"]) if "key" in x.kernel.__name__]
     return finishes[0].params.splits if finishes else 1
@@ -45,6 +45,13 @@ def splits_of(q, k, **options):
 def test_a_causal_call_is_split_until_it_fills_the_gpu(batch, tokens, heads, kv_heads, splits):
     q, k = (np.empty((batch, tokens, n, 128), bfloat16) for n in (heads, kv_heads))
     assert splits_of(q, k, causal=True) == splits
+
+
+@pytest.mark.parametrize(("tokens", "sequences", "splits"), [(3000, 10, 7), (200_000, 100, 1)])
+def test_a_small_packed_batch_is_split_for_its_longest_sequence(tokens, sequences, splits):
+    q, k = (np.empty((tokens, heads, 128), bfloat16) for heads in (7, 1))
+    starts = int32(np.linspace(0, tokens, sequences + 1))
+    assert splits_of(q, k, cu_seqlens_q=starts, cu_seqlens_k=starts, causal=True) == splits
 
 
 @pytest.mark.usefixtures("splits_short_groups")
