@@ -29,26 +29,17 @@ def attend_packed(
     options: Options,
     *,
     block_table: Tensor | None,
-    num_splits: int,
-    out: Tensor | None,
+    num_splits: int = 0,
+    out: Tensor | None = None,
 ) -> Any:
     """Return what `attention_varlen` returns for these `options`."""
     check_tensor("q", qkv[0], 3)
     if keys.starts is None and keys.used is None:
         raise ValueError("cu_seqlens_k and seqused_k are both None; pass one of them")
-    if block_table is None:
-        return _attend_to_packed_keys(qkv, queries, keys, options, out)
-    options = {**options, "block_table": block_table, "num_splits": split_count(num_splits, True)}
-    return _attend_to_pages(qkv, queries, keys, options, out)
+    if block_table is not None:
+        paging = {"block_table": block_table, "num_splits": split_count(num_splits, True)}
+        return _attend_to_pages(qkv, queries, keys, options | paging, out)
 
-
-def _attend_to_packed_keys(
-    qkv: tuple[Tensor, Tensor, Tensor],
-    queries: Packing,
-    keys: Packing,
-    options: Options,
-    out: Tensor | None,
-) -> Any:
     (q, k, v), starts, origins = qkv, (queries.starts, keys.starts), {}
     if keys.starts is None:
         k, v, starts_k = _pack_padded_keys(k, v, count_sequences(queries.starts))

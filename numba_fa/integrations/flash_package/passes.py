@@ -81,8 +81,8 @@ def _flash_attn_varlen_forward(
     def attend(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Any:
         if block_table is not None:
             del keywords["seed"]  # a cache has no dropout
-        paging: Options = {"block_table": block_table, "num_splits": 0, "out": None}
-        return attend_packed((q, k, v), *packings, keywords | factor_options(), **paging)
+        keywords |= factor_options()
+        return attend_packed((q, k, v), *packings, keywords, block_table=block_table)
 
     return _forward(attend, (q, k, v), dropout_p, options)
 
