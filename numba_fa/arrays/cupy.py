@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import cupy
@@ -42,17 +43,6 @@ def on_stream(device: int, handle: int) -> Iterator[None]:
     """Make a stream current for CuPy, and let CuPy allocate while another library captures it."""
     from ..runtime.driver import relaxed_capture
 
-    with (
-        cupy.cuda.Device(device),
-        cupy.cuda.Stream.from_external(_StreamHandle(handle)),
-        relaxed_capture(),
-    ):
+    foreign = SimpleNamespace(__cuda_stream__=lambda: (0, handle))
+    with cupy.cuda.Device(device), cupy.cuda.Stream.from_external(foreign), relaxed_capture():
         yield
-
-
-class _StreamHandle:
-    def __init__(self, handle: int) -> None:
-        self._handle = handle
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self._handle
