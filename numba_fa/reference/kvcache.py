@@ -176,8 +176,7 @@ class Step:
         if self._starts is None:
             return list(range(entries)), tokens
         starts = integers("cu_seqlens_q", self._starts, None)
-        is_sized = any(options.get(name) is not None for name in ("mask", "bias", "mask_mod"))
-        longest = longest_length("q", starts, tokens, hint if is_sized else None)
+        longest = longest_length("q", starts, tokens, hint, options)
         return [np.s_[0, :, starts[b] : starts[b + 1]] for b in range(len(starts) - 1)], longest
 
     def _new_tokens(self, k: Any, v: Any) -> list[Array]:

@@ -56,18 +56,18 @@ def split_sequences(
     options: Any,
 ) -> tuple[list[tuple[slice, slice]], tuple[int, int, int, int]]:
     """Return each sequence's query and key slices, and a shape that holds all their scores."""
-    if all(options.get(name) is None for name in ("mask", "bias", "mask_mod")):
-        longest = None, None  # without these options, the maximum lengths are only hints
     q_starts = integers("cu_seqlens_q", starts[0], None)
     k_starts = integers("cu_seqlens_k", starts[1], len(q_starts))
-    queries = longest_length("q", q_starts, q.shape[2], longest[0])
-    keys = longest_length("k", k_starts, k.shape[2], longest[1])
+    queries = longest_length("q", q_starts, q.shape[2], longest[0], options)
+    keys = longest_length("k", k_starts, k.shape[2], longest[1], options)
     batch = len(q_starts) - 1
     slices = [(slice(*q_starts[b : b + 2]), slice(*k_starts[b : b + 2])) for b in range(batch)]
     return slices, (batch, q.shape[1], queries, keys)
 
 
-def longest_length(side: str, starts: Array, total: int, given: int | None) -> int:
+def longest_length(side: str, starts: Array, total: int, given: int | None, options: Any) -> int:
+    if all(options.get(name) is None for name in ("mask", "bias", "mask_mod")):
+        given = None  # without these options, a maximum length is only a hint
     lengths = np.diff(starts)
     if not len(starts) or starts[0] != 0 or (lengths < 0).any() or starts[-1] > total:
         raise ValueError(
