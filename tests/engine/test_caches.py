@@ -13,6 +13,7 @@ KNOWN = {
     "a single entry": "backends._warned cubin_cache._warned toolchain.compiler_versions "
     "fault_record._addresses availability.why_no_gpu "
     "transformers_batching.allow_continuous_batching",
+    "one for each function that Dynamo has traced": "lifted._keys lifted._lifted",
     "one for each device": "driver.describe_device driver.primary_context seeds._prepare_renewal",
     "one for each dtype, library or block size": "cupy._dtype operands._instances "
     "clocks._zero_vector wgmma._chunk_offsets",
