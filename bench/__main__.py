@@ -27,6 +27,8 @@ _SUITES = {
     "sweep": ("sweep.suite", ("seed", "count")),
     "elements": ("elements.suite", ("cases",)),
     "variants": ("variants", ("dtype",)),
+    "flex": ("flex", ("dtype",)),
+    "ring": ("ring", ("dtype",)),
     "varlen": ("varlen", ("dtype",)),
     "llama": ("llama", ()),
     "host": ("host", ("kernels", "parts")),
@@ -89,7 +91,8 @@ def _parse_options() -> argparse.Namespace:
         help="the standard grid (default), shapes of real models, peaked scores, the grid's "
         "backward pass, the memory of training, decoding from a KV cache, a server's steps, "
         "random calls beside the fastest peer of each, float32, fp8 and wide heads, "
-        "masks and score modifications, packed "
+        "masks and score modifications, the same through flex_attention with the backward pass, "
+        "one rank of a ring, packed "
         "sequences of mixed lengths, a Llama model in transformers, the costs besides the kernel, "
         "memory over 100,000 calls, or the gradients' error at large scores",
     )

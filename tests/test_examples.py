@@ -1,5 +1,6 @@
 import os
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,14 +14,17 @@ from examples import generate, score_mod
 ROOT = Path(__file__).parent.parent
 
 
-def run_script(example, backend):
+def run_script(example, backend, launcher=(), **variables):
     """As a user would, with the GPU hidden if the simulator is wanted."""
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": path}
+    environment = os.environ | {"PYTHONPATH": path} | variables
     if backend == "simulator":
         environment["CUDA_VISIBLE_DEVICES"] = ""
     done = subprocess.run(
-        [sys.executable, example.__file__], env=environment, capture_output=True, text=True
+        [sys.executable, *launcher, example.__file__],
+        env=environment,
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stderr
     assert ("simulator" in done.stdout + done.stderr) == (backend == "simulator")
@@ -90,3 +94,27 @@ def test_train_gpt_follows_sdpa(backend, torch):
     assert ours[-1] < ours[0] * (0.2 if backend == "cuda" else 0.9)
     # Rounding differs, and hundreds of steps magnify that.
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=0.05 if backend == "cuda" else 0.005)
+
+
+def long_losses(backend, processes):
+    from examples import train_long
+
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    torchrun = f"-m torch.distributed.run --master-port {port} --nproc-per-node {processes}"
+    text = run_script(train_long, backend, torchrun.split(), GLOO_SOCKET_IFNAME="lo")
+    return np.array(re.findall(r"loss (\S+)", text), float)
+
+
+def test_train_long_learns_alike_in_any_number_of_processes(backend, torch):
+    alone = long_losses(backend, 1)
+    assert alone[-1] < 0.9 * alone[0]
+    if backend == "simulator" or torch.cuda.device_count() > 1:
+        np.testing.assert_allclose(long_losses(backend, 2), alone, rtol=0, atol=0.005)
+
+
+def test_the_jax_ring_gives_one_devices_gradient(jax):
+    from examples import jax_ring
+
+    text = run_script(jax_ring, "simulator", JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="3")
+    assert float(re.search(r"On 3 devices .* by (\S+)\.", text)[1]) < 2**-6

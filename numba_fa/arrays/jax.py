@@ -4,7 +4,7 @@ JAX arrays are immutable and XLA owns their streams, so kernels run in a callbac
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -111,20 +111,25 @@ def in_callback(jobs: Mapping[int, Job]) -> Callable[..., Any]:
     """
     from jax.experimental.buffer_callback import buffer_callback
 
-    def callback(context: Any, made: Sequence[Any], *arrays: Any) -> None:
-        raise_recorded_fault()  # a compiled function runs nothing else of ours
-        kind, device = arrays[0].__dlpack_device__()
-        device, stream = (HOST, 0) if kind == _DLPACK_CPU else (device, context.stream)
-        if device not in jobs:
-            raise RuntimeError(
-                f"this call was compiled for GPUs {list(jobs)}, and GPU {device} is of another "
-                "model; call it under jax.default_device, with that GPU"
-            )
-        jobs[device].run([_address(x, device, stream) for x in (*arrays, *made)], stream)
+    return buffer_callback(partial(run_job, jobs), new_types(jobs))
 
+
+def new_types(jobs: Mapping[int, Job]) -> list[Any]:
     new_arrays = next(iter(jobs.values())).new_arrays
-    results = [jax.ShapeDtypeStruct(new.shape, numpy_dtype(new.dtype)) for new in new_arrays]
-    return buffer_callback(callback, results)
+    return [jax.ShapeDtypeStruct(new.shape, numpy_dtype(new.dtype)) for new in new_arrays]
+
+
+def run_job(jobs: Mapping[int, Job], context: Any, made: Sequence[Any], *arrays: Any) -> None:
+    """Launch on XLA's buffers, inside its callback."""
+    raise_recorded_fault()  # a compiled function runs nothing else of ours
+    kind, device = arrays[0].__dlpack_device__()
+    device, stream = (HOST, 0) if kind == _DLPACK_CPU else (device, context.stream)
+    if device not in jobs:
+        raise RuntimeError(
+            f"this call was compiled for GPUs {list(jobs)}, and GPU {device} is of another "
+            "model; call it under jax.default_device, with that GPU"
+        )
+    jobs[device].run([_address(x, device, stream) for x in (*arrays, *made)], stream)
 
 
 def _address(buffer: Any, device: int, stream: int) -> int:

@@ -9,6 +9,7 @@ import torch
 from .. import attention
 from ..frameworks.torch import operators  # noqa: F401 - a loaded graph needs the operators
 from .autocast import autocast
+from .context_parallel_guard import refuse_pytorchs_context_parallel
 from .jagged import attend_jagged
 from .numbers import number
 from .sdpa_patch import SdpaPatch
@@ -57,6 +58,7 @@ def scaled_dot_product_attention(
     Raises:
         TypeError, ValueError: For bad arguments.
     """
+    refuse_pytorchs_context_parallel()
     _check_tensor("query", query)
     _check_tensor("key", key)
     _check_tensor("value", value)

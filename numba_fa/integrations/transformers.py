@@ -14,6 +14,7 @@ require_supported(transformers)  # the imports below fail obscurely on an older 
 
 from .. import attention, attention_varlen
 from .autocast import autocast
+from .context_parallel_guard import refuse_pytorchs_context_parallel
 from .torch import _check_mask_shape
 from .transformers_batching import BATCHING_NAME, allow_continuous_batching
 from .transformers_layers import Tokens, eager_keywords, is_causal_by_itself, tokens_of
@@ -70,6 +71,7 @@ def _attend(
         return _with_sinks(step, options, sinks), None
 
     _refuse(others, taken)
+    refuse_pytorchs_context_parallel()
     if torch.is_autocast_enabled("cuda" if query.is_cuda else "cpu"):
         query, key, value = autocast(query), autocast(key), autocast(value)
     # Keywords for the text apply to a vision or audio tower only if its eager function takes them.

@@ -1,5 +1,6 @@
 """Hands a call on traced arrays to the JAX primitive."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,8 +10,9 @@ import numpy as np
 from ...arrays.jax import key_words, refuse_stream_and_out, seed_words
 from ...arrays.library import Seed
 from ...spec.call import Call, for_training
+from .explicit import call_on_shards, is_sharded
 from .gradients import differentiable
-from .primitive import Static, refuse_sharded
+from .primitive import Static
 
 
 def call_jax(call: Call, stream: Any) -> tuple[Any, ...]:
@@ -23,6 +25,12 @@ def call_jax(call: Call, stream: Any) -> tuple[Any, ...]:
     refuse_stream_and_out(tensors, stream)
     operands = [_operand(name, array) for name, array in tensors.items()]
     static = Static(for_training(spec) if spec.operation == "forward" else spec, scalars)
+    if any(map(is_sharded, operands)):
+        return call_on_shards(_run, static, operands)
+    return _run(static, operands)
+
+
+def _run(static: Static, operands: Sequence[Any]) -> tuple[Any, ...]:
     return differentiable(static, *_varying_alike(operands))
 
 
@@ -46,11 +54,10 @@ def _operand(name: str, array: Any) -> Any:
             f"{name} is a {type(array).__name__}, but JAX is tracing this call; "
             "pass a JAX or NumPy array"
         )
-    refuse_sharded(name, array)
     return key_words(array) if name == "seed" else array
 
 
-def _varying_alike(arrays: list[Any]) -> list[Any]:
+def _varying_alike(arrays: Sequence[Any]) -> list[Any]:
     """Inside `shard_map`, make the gradient by a replicated array a sum over the devices."""
     own = [jax.typeof(x).manual_axis_type.varying for x in arrays]
     every = frozenset().union(*own)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
@@ -19,6 +20,8 @@ from ...spec.call import Spec
 from ...spec.layout import HOST, Descriptions, Layout, layout_of, numpy_dtype
 from ...spec.scalars import Scalars
 from ..folding import fold
+from ..sharding import HEADS
+from .partitioning import Jobs, partitioned, why_not_partitioned
 
 _primitive = Primitive("numba_fa")
 _primitive.multiple_results = True
@@ -44,7 +47,7 @@ def _describe(arrays: Sequence[Any], device: int) -> Descriptions:
     return tuple((x.shape, None, True, x.dtype, device, 0) for x in arrays)
 
 
-def refuse_sharded(name: str, array: Any) -> None:
+def _refuse_sharded(name: str, array: Any) -> None:
     if any(spec := jax.typeof(array).sharding.spec):
         raise ValueError(f"{name} is sharded as {spec}; make the call inside jax.shard_map")
 
@@ -65,15 +68,22 @@ def _run_now(*arrays: Any, static: Static) -> Any:
 
 
 def _lower(context: Any, *values: Any, static: Static) -> Any:
-    jobs = {}  # the compiled function keeps them, whatever becomes of the engine's caches
-    for device in _devices(context.module_context.platforms):
-        where = choose_backend(static.spec.backend, device, None)
-        jobs[device] = bind(*static, where, _describe(context.avals_in, device))
+    def jobs_for(arrays: Sequence[Any]) -> Jobs:
+        """The compiled function keeps them, whatever becomes of the engine's caches."""
+        return {
+            x: bind(*static, choose_backend(static.spec.backend, x, None), _describe(arrays, x))
+            for x in _devices(context.module_context.platforms)
+        }
 
-    def without_scratch(*arrays: Any) -> Any:
-        return in_callback(jobs)(*arrays)[: len(context.avals_out)]
+    def on_one_device(*arrays: Any) -> Any:
+        return in_callback(jobs_for(arrays))(*arrays)[: len(context.avals_out)]
 
-    return mlir.lower_fun(without_scratch, multiple_results=True)(context, *values)
+    function, mesh = on_one_device, context.avals_in[0].sharding.mesh
+    is_automatic = mesh.are_all_axes_auto or mesh.empty  # inside `shard_map` it is neither
+    is_spread = getattr(context.module_context.axis_context, "num_devices", 1) > 1
+    if is_automatic and is_spread and not why_not_partitioned(static.spec, HEADS):
+        function = partitioned(context, static.spec, jobs_for)
+    return mlir.lower_fun(function, multiple_results=True)(context, *values)
 
 
 def _devices(platforms: Sequence[str]) -> list[int]:
@@ -94,7 +104,7 @@ def _map(given: Sequence[Any], axes: Sequence[int | None], *, static: Static) ->
         if axis is None:
             shared[name] = array
         else:
-            refuse_sharded(name, array)  # the call itself could not see the mapped axis
+            _refuse_sharded(name, array)  # the call itself could not see the mapped axis
             mapped[name] = jax.numpy.moveaxis(array, axis, 0)
 
     def run_one(entry: dict[str, Any]) -> tuple[Any, ...]:
@@ -114,4 +124,5 @@ def _map(given: Sequence[Any], axes: Sequence[int | None], *, static: Static) ->
 _primitive.def_abstract_eval(_result_types)
 _primitive.def_impl(_run_now)
 mlir.register_lowering(_primitive, _lower)
+prim_requires_devices_during_lowering.add(_primitive)  # as `custom_partitioning` does
 batching.primitive_batchers[_primitive] = _map

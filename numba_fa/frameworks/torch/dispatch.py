@@ -1,5 +1,6 @@
 """Chooses between a plain launch, an `autograd.Function` and an operator."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,14 @@ Named = dict[str, Any]
 
 
 def call_pytorch(operation: Operation, tensors: Named, options: Named, stream: Any) -> Any:
+    is_compiling = torch.compiler.is_compiling()
+    is_unusual = is_compiling or is_intercepted(tensors)
+    if is_unusual and _has_dtensor(tensors):
+        from .dtensors import call_on_shards
+
+        return call_on_shards(call_pytorch, operation, tensors, options, stream)
     # Only a tracer makes symbols, and it has a mode or tensors of its own.
-    if not (torch.compiler.is_compiling() or (is_intercepted(tensors) and has_symbols(options))):
+    if not (is_compiling or (is_unusual and has_symbols(options))):
         return _call_eagerly(operation, tensors, options, stream)
     if stream is None and not has_transform() and fits_a_graph(operation, tensors, options):
         from .operators import call_operator
@@ -55,6 +62,11 @@ def _call_eagerly(operation: Operation, tensors: Named, options: Named, stream: 
             return call_operator(operation, tensors, plain)
         return call_opaque_operator(_with_seed(call))
     return call_with_autograd(_with_seed(call), wanted) if wanted else run(call)
+
+
+def _has_dtensor(arrays: Named) -> bool:
+    module: Any = sys.modules.get("torch.distributed.tensor")  # importing it takes seconds
+    return module is not None and any(isinstance(x, module.DTensor) for x in arrays.values())
 
 
 def _are_tensors(arrays: Named) -> bool:

@@ -1,0 +1,104 @@
+"""Runs a call on DTensors as a call on each rank's local tensors, with no communication."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+from ...engine.call import USER_FUNCTIONS
+from ...plan.results import lse_shape
+from ...spec.call import Operation
+from ..sharding import roles_of, why_not_split
+from .seed import draw_seed
+
+Named = dict[str, Any]
+
+
+def call_on_shards(
+    call: Callable[..., Any], operation: Operation, tensors: Named, options: Named, stream: Any
+) -> list[Any]:
+    """The first array decides how the call is cut. A plain tensor counts as replicated."""
+    cuts = _Cuts(operation, tensors, options)
+    written = ("out",) * (operation == "forward") + ("k_cache", "v_cache") * ("k" in tensors)
+    local = {name: cuts.to_local(name, x, name in written) for name, x in tensors.items()}
+    if options.get("dropout"):
+        seed = options.get("seed")
+        seed = seed.full_tensor() if isinstance(seed, DTensor) else seed
+        if seed is None and operation == "forward":
+            seed = draw_seed(local["q"].device)
+        # Each part counts its own batches and heads from 0, so it needs a seed of its own.
+        options = options | {"seed": seed if seed is None else seed ^ cuts.salt()}
+
+    first = next(iter(tensors.values()))
+    shapes = {"lse": cuts.lse_shape, "out": first.shape}
+    if operation == "backward":
+        wanted = ["q", "k", "v", *(x for x in ("bias", "sinks") if options.get(f"return_d{x}"))]
+        shapes = {name: tensors[name].shape for name in wanted}
+    elif "out" not in tensors:
+        shapes = {name: shapes[name] for name in ("out", "lse")}
+    made = zip(call(operation, local, options, stream), shapes.items(), strict=False)
+    return [DTensor.from_local(x, cuts.mesh, cuts.placements(*like, Partial())) for x, like in made]
+
+
+class _Cuts:
+    """For each axis of the mesh, whether it cuts the batch, the heads or nothing."""
+
+    def __init__(self, operation: Operation, tensors: Named, options: Named) -> None:
+        name, first = next(iter(tensors.items()))
+        if not isinstance(first, DTensor):
+            raise TypeError(f"{name} is no DTensor, but another argument is; make it one")
+        if operation == "summary":
+            raise TypeError("block_summary takes no DTensor; pass the mask to attention itself")
+        self.mesh, self._heads_first = first.device_mesh, options.get("layout") == "bhsd"
+        self.lse_shape = lse_shape(tuple(first.shape), self._heads_first)
+        own = roles_of(name, tuple(first.shape), self._heads_first)
+        self._roles = [own[x.dim] if type(x) is Shard else None for x in first.placements]
+        has_functions = any(options.get(x) is not None for x in USER_FUNCTIONS)
+        for placement, role in zip(first.placements, self._roles, strict=True):
+            reason = not placement.is_replicate() and why_not_split(role, tensors, has_functions)
+            if reason:
+                raise ValueError(
+                    f"{name} is placed as {first.placements}, but {reason}; redistribute it, or "
+                    "for shards of tokens use context_parallel_attention"
+                )
+
+    def placements(self, name: str, shape: Any, if_whole: Any) -> list[Any]:
+        """An array that lacks an axis that is cut gets `if_whole` there."""
+        own, placements = roles_of(name, tuple(shape), self._heads_first), []
+        for role in self._roles:
+            if role is None or role not in own:
+                placements.append(if_whole if role else Replicate())
+                continue
+            parts = math.prod([self.mesh.size(i) for i, x in enumerate(self._roles) if x == role])
+            if shape[own.index(role)] % parts:
+                raise ValueError(
+                    f"{name} is {tuple(shape)}, so its {role} cannot make {parts} equal parts"
+                )
+            placements.append(Shard(own.index(role)))
+        return placements
+
+    def to_local(self, name: str, x: Any, is_written: bool) -> Any:
+        if not isinstance(x, torch.Tensor):
+            raise TypeError(f"{name} is a {type(x).__name__}, beside a DTensor; pass a tensor")
+        if not isinstance(x, DTensor):
+            x = DTensor.from_local(x, self.mesh, [Replicate()] * self.mesh.ndim)
+        wanted = self.placements(name, x.shape, Replicate())
+        if x.device_mesh != self.mesh:
+            raise ValueError(f"{name} is on {x.device_mesh}; use the others' {self.mesh}")
+        if list(x.placements) != wanted:
+            if is_written:  # the call would write to a copy
+                raise ValueError(
+                    f"{name} is written to, and placed as {x.placements}; use {wanted}"
+                )
+            x = x.redistribute(self.mesh, wanted)
+        return x.to_local(grad_placements=self.placements(name, x.shape, Partial()))
+
+    def salt(self) -> int:
+        """Return 31 bits that differ between the parts, and are equal on a part's replicas."""
+        part = 0
+        for axis, role in enumerate(self._roles):
+            if role:
+                part = part * self.mesh.size(axis) + self.mesh.get_local_rank(axis)
+        return part * 0x9E3779B9 % 2**31
