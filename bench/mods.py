@@ -1,5 +1,7 @@
-"""Variants of causal attention, each as numba_fa's options and as FlexAttention's functions."""
+"""Variants of attention, each as numba_fa's options and as FlexAttention's functions."""
 
+import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +10,8 @@ from .accuracy import Mod, causal
 
 _WINDOW = 1024
 _SOFTCAP = 50
+_PREFIX = 1000
+_NEIGHBOURS = 13  # along each side of a square
 _DOCUMENTS_PER_ROW = 6
 
 
@@ -15,6 +19,7 @@ class Variant(NamedTuple):
     options: dict[str, Any]  # for numba_fa.attention, besides causal=True
     mask_mod: Mod = causal
     score_mod: Mod | None = None
+    learned: tuple[Any, ...] = ()  # the tensors of score_mod that need a gradient
 
 
 def _window(q: Any) -> Variant:
@@ -56,15 +61,32 @@ def _documents(q: Any) -> Variant:
     return Variant({"mask_mod": same_document}, mask_mod=earlier_in_document)
 
 
-def _relative_bias(q: Any) -> Variant:
+def _relative_bias(q: Any, is_learned: bool = False) -> Variant:
     seq, heads = q.shape[1:3]
     # FlexAttention reads the table for some hidden pairs too, so it covers every distance.
-    table = torch.randn(heads, 2 * seq, device=q.device)
+    table = torch.randn(heads, 2 * seq, device=q.device, requires_grad=is_learned)
 
     def biased(score: Any, batch: Any, head: Any, q_index: Any, k_index: Any) -> Any:
         return score + table[head, k_index - q_index + seq]
 
-    return Variant({"score_mod": biased}, score_mod=biased)
+    return Variant({"score_mod": biased}, score_mod=biased, learned=(table,) * is_learned)
+
+
+def _neighbourhood(q: Any) -> Variant:
+    side, reach = math.isqrt(q.shape[1]), _NEIGHBOURS // 2
+
+    def is_near(batch: Any, head: Any, q_index: Any, k_index: Any) -> Any:
+        row, column = (x.clamp(reach, side - 1 - reach) for x in (q_index // side, q_index % side))
+        return ((row - k_index // side).abs() <= reach) & ((column - k_index % side).abs() <= reach)
+
+    return Variant({}, mask_mod=is_near)
+
+
+def _prefix(q: Any) -> Variant:
+    def is_seen(batch: Any, head: Any, q_index: Any, k_index: Any) -> Any:
+        return (k_index <= q_index) | (k_index < _PREFIX)
+
+    return Variant({}, mask_mod=is_seen)
 
 
 VARIANTS = {
@@ -75,6 +97,16 @@ VARIANTS = {
     "score_mod": _relative_bias,
 }
 """Each function builds its variant for a q of shape (batch, seq, heads, head_dim)."""
+
+FLEX_VARIANTS: dict[str, Any] = {
+    "documents": _documents,
+    "2-D neighbourhoods": _neighbourhood,
+    "prefix-LM": _prefix,
+    "window": _window,
+    "ALiBi": _alibi,
+    "learned table": partial(_relative_bias, is_learned=True),
+}
+"""These are used only as FlexAttention's functions, and need not be causal."""
 
 DESCRIPTION = (
     f"The window is of {_WINDOW} keys and the softcap {_SOFTCAP}. Each batch row has its own "
