@@ -13,7 +13,6 @@ from ..language.threads import (
     block_index,
     from_lane,
     from_lane_xor,
-    shared_memory,
     sync_block,
     sync_warp,
     thread_index,
@@ -34,6 +33,7 @@ from ..simulator.matrices import as_matrix
 from ..simulator.settings import simulation
 from .editing import edited
 from .launching import launch
+from .memory import shared_memory
 
 __all__ = [
     "Counts",

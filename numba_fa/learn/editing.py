@@ -1,5 +1,6 @@
 """`learn.edited`, which runs a kernel in the simulator with a change to its source."""
 
+import ast
 import inspect
 import linecache
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from ..language.declarations import EDITED_FILES
 from ..simulator.places import find_kernel_source, kernel_sources
 
 _FOLDER = Path(kernels.__file__).parent
+_HAS_RUN = "_edit_has_run"
 
 
 @contextmanager
@@ -27,6 +29,9 @@ def edited(file: str, old: str, new: str) -> Iterator[None]:
         file: The name of the file, such as "forward_mma.py". Its folder may be left out.
         old: Text that occurs exactly once in the file, within the body of a function.
         new: The replacement. It can use any name that the file defines or imports.
+
+    Raises:
+        RuntimeError: At the end of the block, if no kernel ran the function that was edited.
     """
     for name, text in ("file", file), ("old", old), ("new", new):
         if not isinstance(text, str):
@@ -48,7 +53,9 @@ def edited(file: str, old: str, new: str) -> Iterator[None]:
         raise ValueError(f"old is not within the body of one function of {file}; edit a use of it")
 
     source, name = source.replace(old, new), f"<edited {file}>"
-    codes = {code.co_qualname: code for code in _nested_codes(compile(source, name, "exec"))}
+    tree = ast.parse(source, name)
+    function_name = _note_runs(tree, first)
+    codes = {code.co_qualname: code for code in _nested_codes(compile(tree, name, "exec"))}
     linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
     originals = [function.__code__ for function in functions]
     EDITED_FILES.add(file)
@@ -60,6 +67,21 @@ def edited(file: str, old: str, new: str) -> Iterator[None]:
         for function, code in zip(functions, originals, strict=True):
             function.__code__ = code
         EDITED_FILES.remove(file)
+        has_run = functions[0].__globals__.pop(_HAS_RUN, False)
+    if not has_run:
+        raise RuntimeError(
+            f"{function_name} in {file} never ran, so the edit changed nothing; choose a kernel "
+            'that uses it, as with config=numba_fa.KernelConfig("mma")'
+        )
+
+
+def _note_runs(tree: ast.Module, line: int) -> str:
+    """Make the function that holds this line set a global when it runs, and return its name."""
+    earlier = (x for x in ast.walk(tree) if isinstance(x, ast.FunctionDef) and x.lineno < line)
+    function = max(earlier, key=lambda x: x.lineno)
+    statements = ast.parse(f"global {_HAS_RUN}; {_HAS_RUN} = True")
+    function.body[:0] = ast.increment_lineno(statements, function.lineno - 1).body
+    return function.name
 
 
 def _functions(module: ModuleType) -> Iterator[Any]:

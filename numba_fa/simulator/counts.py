@@ -1,15 +1,16 @@
 """Counts what a profiler would: bank conflicts, global traffic and tensor-core instructions."""
 
-from collections import defaultdict
-from dataclasses import dataclass, fields
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, fields
 from itertools import zip_longest
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..language.threads import running
+from .places import describe_line
 
 _BANKS, _SECTOR_BYTES = 32, 32
 
@@ -33,6 +34,7 @@ class Counts:
         bank_conflicts: The passes that were needed only because lanes wanted the same bank.
         bytes_read, bytes_written: The global memory traffic that threads and the TMA asked for.
         sectors_read, sectors_written: The 32-byte pieces that each such request touched.
+        conflicts_by_line: The bank conflicts of each source line that has any.
     """
 
     tensor_instructions: int = 0
@@ -42,12 +44,13 @@ class Counts:
     bytes_written: int = 0
     sectors_read: int = 0
     sectors_written: int = 0
+    conflicts_by_line: Counter[str] = field(default_factory=Counter, compare=False, repr=False)
 
     def __str__(self) -> str:
-        return "\n".join(
-            f"{field.name.replace('_', ' '):<20}{getattr(self, field.name):>12,}"
-            for field in fields(self)
-        )
+        names = [x.name for x in fields(self) if x.repr]
+        totals = [f"{name.replace('_', ' '):<20}{getattr(self, name):>12,}" for name in names]
+        lines = [f"{n:,} conflicts at {line}" for line, n in self.conflicts_by_line.most_common()]
+        return "\n".join(totals + lines)
 
 
 class Profiler:
@@ -57,13 +60,14 @@ class Profiler:
         self.counts = counts
         # Each lane's addresses, by warp and then by kind and source line.
         self._logs: dict[int, dict[Any, list[list[int]]]] = defaultdict(dict)
+        self._codes: dict[int, CodeType] = {}  # by id, which is far quicker to hash
 
     def record(self, kind: Kind, address: int, size: int, frame: FrameType) -> None:
         """Record an access by the running thread. The address may be `IDLE`."""
         thread, site = running.thread.index, (kind, size, id(frame.f_code), frame.f_lineno)
         log = self._logs[thread // 32]
         if site not in log:
-            log[site] = [[] for _ in range(32)]
+            log[site], self._codes[site[2]] = [[] for _ in range(32)], frame.f_code
         log[site][thread % 32].append(address)
 
     def record_bulk_read(self, addresses: NDArray[Any]) -> None:
@@ -72,12 +76,16 @@ class Profiler:
 
     def flush(self, warp: int) -> None:
         """Count a warp's requests, which are complete once it reaches a collective or ends."""
-        for (kind, size, *_), lanes in self._logs.pop(warp, {}).items():
+        for (kind, size, code, line), lanes in self._logs.pop(warp, {}).items():
             requests = np.array(list(zip_longest(*lanes, fillvalue=IDLE)))
             if kind == "shared":
                 passes = bank_passes(requests, size)
                 self.counts.shared_passes += int(passes.sum())
-                self.counts.bank_conflicts += int(passes.sum() - np.count_nonzero(passes))
+                if conflicts := int(passes.sum() - np.count_nonzero(passes)):
+                    self.counts.bank_conflicts += conflicts
+                    self.counts.conflicts_by_line[describe_line(self._codes[code], line)] += (
+                        conflicts
+                    )
                 continue
             total = size * int((requests != IDLE).sum())
             sectors = len(_distinct(requests // _SECTOR_BYTES)[0])

@@ -36,9 +36,13 @@ class Place(list[Any]):
 
 def _describe(code: CodeType, offset: int) -> str:
     line = next(line for start, end, line in code.co_lines() if start <= offset < end) or 0
+    return f"  {describe_line(code, line)}"
+
+
+def describe_line(code: CodeType, line: int) -> str:
     text = linecache.getline(code.co_filename, line).partition("  # ")[0].strip()
     file = Path(code.co_filename).name.strip("<>")
-    return f"  {file}:{line} in {code.co_name}: {text}".removesuffix(": ")
+    return f"{file}:{line} in {code.co_name}: {text}".removesuffix(": ")
 
 
 def kernel_sources() -> list[Path]:

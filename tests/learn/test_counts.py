@@ -34,13 +34,29 @@ def test_bank_conflicts(dtype, stride, passes, conflicts):
     assert (counts.shared_passes, counts.bank_conflicts) == (3 * passes, 3 * conflicts)
 
 
+def test_conflicts_name_their_line():
+    def kernel():
+        words = shared_memory(np.float32)
+        words[thread_index()] = 0
+        words[32 + 4 * thread_index()] = 0
+
+    with learn.simulation() as counts:
+        learn.launch(kernel, shared_bytes=1024)
+    [(line, conflicts)] = counts.conflicts_by_line.items()
+    assert line.startswith("test_counts.py:")
+    assert line.endswith(" in kernel: words[32 + 4 * thread_index()] = 0")
+    assert conflicts == 3
+    assert str(counts).endswith(f"3 conflicts at {line}")
+
+
 def test_a_broadcast_is_one_pass():
     def kernel():
+        words = shared_memory(np.float32)
         if thread_index() == 5:
-            shared_memory(np.float32)[0] = 1
+            words[0] = 1
         learn.sync_warp()
         for _ in range(4):
-            shared_memory(np.float32)[0]
+            words[0]
 
     with learn.simulation() as counts:
         learn.launch(kernel, shared_bytes=4)

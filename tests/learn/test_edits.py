@@ -29,6 +29,12 @@ def test_an_edit_lasts_as_long_as_its_block():
     assert (attend() == 1).all()
 
 
+def test_an_edit_that_never_ran_is_an_error():
+    edit = learn.edited("forward_wgmma.py", "softmax.normalise(acc)", "pass")
+    with pytest.raises(RuntimeError, match=r"_attend in forward_wgmma\.py never ran"), edit:
+        attend()
+
+
 def test_an_edit_is_never_passed_over_for_a_gpu():
     q, k, v = random_qkv(4, 16)
     with learn.edited(*NO_DIVISION):
@@ -39,7 +45,7 @@ def test_an_edit_is_never_passed_over_for_a_gpu():
 
 def test_an_edit_never_reaches_the_cubin_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBA_FA_CACHE_DIR", str(tmp_path))
-    with learn.edited(*NO_DIVISION), pytest.raises(RuntimeError, match="for the simulator alone"):
+    with pytest.raises(RuntimeError, match="for the simulator alone"), learn.edited(*NO_DIVISION):
         get_cubin(copy_rows, CopyConfig.for_bytes(2, 2), (8, 0))
     assert not list(tmp_path.iterdir())
 
@@ -68,5 +74,5 @@ def test_refuses_what_would_not_take_effect(edit, error, message):
 
 def test_refuses_a_second_edit_of_one_file():
     refused = pytest.raises(ValueError, match="already being edited")
-    with learn.edited(*NO_DIVISION), refused, learn.edited(*NO_DIVISION):
+    with refused, learn.edited(*NO_DIVISION), learn.edited(*NO_DIVISION):
         pass

@@ -95,9 +95,10 @@ def writes_one_word_from_two_threads(values):
 
 
 def trusts_a_shuffle_to_order_memory(values):
-    shared_memory(np.uint32)[thread_index()] = 0
+    words = shared_memory(np.uint32)
+    words[thread_index()] = 0
     learn.from_lane(0, 0)
-    shared_memory(np.uint32)[thread_index() ^ 1]
+    words[thread_index() ^ 1]
 
 
 def copies_to_global_memory(values):
@@ -275,3 +276,11 @@ def test_refuses_a_bad_launch(arguments, options, error, message):
 def test_refuses_bad_settings(options, message):
     with pytest.raises(ValueError, match=message), learn.simulation(**options):
         learn.launch(thread_index)
+
+
+def test_a_second_shared_array_is_refused_since_it_would_be_the_first():
+    def kernel():
+        _, _ = shared_memory(np.float32), shared_memory(np.float32)
+
+    with pytest.raises(learn.SimulationError, match=r"ptr\(first, count\)"):
+        learn.launch(kernel, shared_bytes=256)
