@@ -14,15 +14,21 @@ from ...language.types import Registers
 from ...ptx.ampere import load_global_chunk, pack_bfloat16, pack_bfloat16_toward_zero, prmt
 from ...ptx.chunks import Chunk
 from ...spec.element import Element, Elements
+from ...spec.specialisation import Specialisation
 
 # The tensor cores round each sum toward zero, so the small products must come first.
 _LEFT_TERMS, _RIGHT_TERMS = (2, 1, 0, 1, 0, 0), (0, 1, 2, 0, 1, 0)
 
 
 @device
-def terms_of(config: Elements, product: int) -> tuple[int, int]:
-    """Return which term of each operand one of the `term_products` multiplies."""
+def terms_of(config: Specialisation, product: int) -> tuple[int, int]:
+    """Return which term of each operand one of the `term_products` multiplies.
+
+    A transposed pass takes them in the mirrored order, so that its scores have the same bits.
+    """
     place = 6 - config.term_products + product
+    if config.transposed:
+        return _RIGHT_TERMS[place], _LEFT_TERMS[place]
     return _LEFT_TERMS[place], _RIGHT_TERMS[place]
 
 
