@@ -74,7 +74,7 @@ def flex_attention(
         summary = BlockSummary(None, mask_mod, words, {"mask_mod": mask_mod}) if words else None
         return _attend(query, key, value, score_mod=score_mod, block_summary=summary, **options)
 
-    if torch.compiler.is_dynamo_compiling() and (score_mod or mask_mod):
+    if torch.compiler.is_dynamo_compiling() and not (score_mod is None and mask_mod is None):
         like = query if query.requires_grad else key
         out, lse = with_functions(attend, like, score_mod, mask_mod)
     else:

@@ -1,13 +1,12 @@
 """A replacement for `torch.nn.functional.scaled_dot_product_attention`."""
 
-import sys
 from itertools import pairwise
 from typing import Any
 
 import torch
 
 from .. import attention
-from ..frameworks.torch import operators  # noqa: F401 - a loaded graph needs the operators
+from ..frameworks.torch import is_imported, operators  # noqa: F401 - loaded graphs need them
 from .autocast import autocast
 from .context_parallel_guard import refuse_pytorchs_context_parallel
 from .jagged import attend_jagged
@@ -234,8 +233,11 @@ def _check_mask_shape(name: str, mask: Any, scores: tuple[int, ...]) -> None:
 
 
 def _is_causal_bias(mask: Any) -> bool:
-    module = sys.modules.get("torch.nn.attention.bias")  # importing it takes seconds
-    return module is not None and isinstance(mask, module.CausalBias)
+    if not is_imported("torch.nn.attention.bias"):  # importing it takes seconds
+        return False
+    from torch.nn.attention.bias import CausalBias
+
+    return isinstance(mask, CausalBias)
 
 
 def _causal_alignment(bias: Any, query: Any, key: Any, is_causal: bool) -> str:

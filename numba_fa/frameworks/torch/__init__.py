@@ -9,10 +9,21 @@ from functools import partial
 from typing import Any
 
 
+def is_imported(module: str) -> bool:
+    return sys.modules.get(module) is not None
+
+
+# This is `assume_constant_result`, without importing PyTorch. Dynamo would otherwise go through all
+# of `sys.modules`, and fail if that makes a lazy module import another.
+vars(is_imported)["_dynamo_marked_constant"] = True
+
+
 def needs_pytorch(tensors: dict[str, Any], options: dict[str, Any]) -> bool:
     """Return whether PyTorch may be recording the call. It is quick to say no for plain tensors."""
-    if (torch := sys.modules.get("torch")) is None:
+    if not is_imported("torch"):
         return False
+    import torch
+
     if torch.compiler.is_compiling():
         return True
     tensor, first = torch.Tensor, next(iter(tensors.values()))
@@ -36,7 +47,11 @@ def outside_any_graph(function: Callable[..., Any]) -> Callable[..., Any]:
     The break must come in the caller's frame. Dynamo would skip this one if it held no tensor, and
     then trace the function.
     """
-    if (torch := sys.modules.get("torch")) is None or not torch.compiler.is_compiling():
+    if not is_imported("torch"):
+        return function
+    import torch
+
+    if not torch.compiler.is_compiling():
         return function
     from .operators import call_untraced
 

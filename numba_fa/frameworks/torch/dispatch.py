@@ -1,6 +1,5 @@
 """Chooses between a plain launch, an `autograd.Function` and an operator."""
 
-import sys
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from ...arrays.torch import has_tangent, has_transform, no_gradient, random_seed
 from ...engine.call import make_call
 from ...engine.program import run
 from ...spec.call import Call, Operation
-from . import outside_any_graph
+from . import is_imported, outside_any_graph
 from .autograd import call_with_autograd, is_intercepted
 from .encoding import fits_a_graph, has_symbols, needing_gradients
 from .gradients import check_recordable
@@ -65,8 +64,11 @@ def _call_eagerly(operation: Operation, tensors: Named, options: Named, stream: 
 
 
 def _has_dtensor(arrays: Named) -> bool:
-    module: Any = sys.modules.get("torch.distributed.tensor")  # importing it takes seconds
-    return module is not None and any(isinstance(x, module.DTensor) for x in arrays.values())
+    if not is_imported("torch.distributed.tensor"):  # importing it takes seconds
+        return False
+    from torch.distributed.tensor import DTensor
+
+    return any(isinstance(x, DTensor) for x in arrays.values())
 
 
 def _are_tensors(arrays: Named) -> bool:

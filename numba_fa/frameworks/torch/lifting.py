@@ -30,8 +30,8 @@ def with_functions(
         x = like[:1, :1, :1].to(torch.promote_types(like.dtype, torch.float32))
         none = x.new_zeros((1, 1, 1), dtype=torch.int32)
         lists = none, none[None], None, None
-        mask = BlockMask((1, 1), *lists, *lists, (128, 128), mask_mod or noop_mask)
-        _pytorchs(x, x, x, score_mod or _unchanged, mask.as_tuple(), 1.0, {})
+        mask = BlockMask((1, 1), *lists, *lists, (128, 128), noop_mask if mask_mod is None else mask_mod)
+        _pytorchs(x, x, x, _unchanged if score_mod is None else score_mod, mask.as_tuple(), 1.0, {})
         return attend()
 
     given = score_mod is not None, mask_mod is not None
