@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..frameworks.torch.stacked import split_stacked
+from .context_parallel_guard import refuse_pytorchs_context_parallel
 from .numbers import number
 
 Options = dict[str, Any]
@@ -34,6 +35,7 @@ _OFF: dict[str, int | None] = {
 def score_options(
     scale: Any, causal: Any, window_size: Any, softcap: Any, alibi_slopes: Tensor | None = None
 ) -> Options:
+    refuse_pytorchs_context_parallel()
     return {
         "scale": number(scale),
         "causal": flag("causal", causal),

@@ -9,8 +9,11 @@ from torch.nn.attention import flex_attention as _pytorchs
 
 from .. import attention
 from ..api.block_summary import BlockSummary
+from ..arrays.torch import has_transform
+from ..frameworks.torch import is_dtensor
 from ..frameworks.torch.lifting import with_functions
 from .autocast import autocast
+from .context_parallel_guard import refuse_pytorchs_context_parallel
 from .flash_arguments import check_tensor, flag
 from .flex_blocks import read_block_mask
 from .numbers import number
@@ -47,6 +50,7 @@ def flex_attention(
         kernel_options: Hints for the speed of PyTorch's own kernels, which these do not need.
         return_aux: An `AuxRequest`, for which an `AuxOutput` is returned too. It may ask for `lse`.
     """
+    refuse_pytorchs_context_parallel()
     for name, x in ("query", query), ("key", key), ("value", value):
         check_tensor(name, x, 4)
         if x.is_nested:
@@ -70,11 +74,13 @@ def flex_attention(
         _check_block_mask(block_mask, query, key)
         words, mask_mod = read_block_mask(block_mask, (*query.shape[:3], key.shape[2]))
 
-    def attend(score_mod: Any = None, mask_mod: Any = None) -> Any:
+    def attend(score_mod: Any, mask_mod: Any) -> Any:
         summary = BlockSummary(None, mask_mod, words, {"mask_mod": mask_mod}) if words else None
         return _attend(query, key, value, score_mod=score_mod, block_summary=summary, **options)
 
-    if torch.compiler.is_dynamo_compiling() and not (score_mod is None and mask_mod is None):
+    has_function = score_mod is not None or mask_mod is not None
+    is_plain = not (has_transform() or is_dtensor(query))
+    if has_function and is_plain and torch.compiler.is_dynamo_compiling():
         like = query if query.requires_grad else key
         out, lse = with_functions(attend, like, score_mod, mask_mod)
     else:

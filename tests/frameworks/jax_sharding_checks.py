@@ -47,6 +47,10 @@ assert communication == {"all-reduce"}
 assert_accurate(out, q, k, v, bias=bias)
 assert_accurate_gradients(gradients, q, q, k, v, bias=bias, return_dbias=True)
 
+alone = jax.make_mesh((1, 2), ("data", "model"), (kind, kind), devices=jax.devices()[:2])
+first = jax.device_put(q[:1], jax.NamedSharding(alone, jax.P(*split)))
+assert_accurate(to_numpy(jax.jit(attend)(first, first, first)), q[:1], q[:1], q[:1])
+
 by_token = [placed(x, None, "data") for x in (q, k, v)]
 dropping = jax.jit(lambda *arrays: attend(*arrays, dropout=0.5, seed=1))
 if sys.argv[1] == "Auto":

@@ -273,6 +273,37 @@ def test_a_compiled_function_that_no_kernel_can_run_names_its_line():
 
 
 @simulated
+def test_a_compiled_graph_follows_a_captured_float():
+    def model(q, k, v, cap):
+        return flex_attention(q, k, v, lambda s, b, h, i, j: cap * torch.tanh(s / cap))
+
+    torch._dynamo.reset()
+    compiled, inputs = torch.compile(model, backend="aot_eager", fullgraph=True), leaves(4, 4)
+    for cap in 0.5, 0.7:
+        assert_trains_alike(compiled(*inputs, cap), model(*inputs, cap), inputs)
+
+
+@simulated
+def test_a_function_that_dynamo_cannot_trace_breaks_the_graph_and_still_counts():
+    def model(*inputs):
+        return flex_attention(*inputs, lambda s, b, h, i, j: s if i > j else 3 * s)
+
+    torch._dynamo.reset()
+    inputs = leaves(4, 4)
+    assert_trains_alike(torch.compile(model, backend="aot_eager")(*inputs), model(*inputs), inputs)
+
+
+@simulated
+def test_a_graph_with_a_function_is_not_exported():
+    class Model(torch.nn.Module):
+        def forward(self, *inputs):
+            return flex_attention(*inputs, lambda s, b, h, i, j: s + j)
+
+    with pytest.raises(Exception, match="exported graph cannot hold"):
+        torch.export.export(Model(), tuple(leaves(4, 4)), strict=True)
+
+
+@simulated
 def test_bad_arguments_are_refused():
     q, k, v = leaves()
     mask = create_block_mask(lambda b, h, i, j: i >= j, 3, None, TOKENS, TOKENS, "cpu")

@@ -15,13 +15,18 @@ def is_sharded(array: Any) -> bool:
     return any(jax.typeof(array).sharding.spec)
 
 
+def _parts(mesh: Any, axes: Any) -> int:
+    return math.prod(mesh.shape[axis] for axis in jax.tree.leaves(axes))
+
+
 def call_on_shards(call: Callable[..., Any], static: Static, arrays: Sequence[Any]) -> Any:
     """The first array decides how the call is cut, and any other is resharded to suit it."""
     spec, first = static.spec, jax.typeof(arrays[0])
     mesh = next(jax.typeof(x).sharding.mesh for x in arrays if is_sharded(x))
     roles = roles_of(spec.inputs[0], first.shape, spec.heads_first)
-    cuts = {role: axes for role, axes in zip(roles, first.sharding.spec, strict=False) if axes}
-    for role in cuts or [None]:
+    pairs = zip(roles, first.sharding.spec, strict=False)
+    cuts = {role: axes for role, axes in pairs if _parts(mesh, axes) > 1}
+    for role in cuts:
         if reason := why_not_partitioned(spec, role):
             raise ValueError(
                 f"{spec.inputs[0]} is sharded as {first.sharding.spec}, but {reason}; make the "
@@ -44,7 +49,7 @@ def call_on_shards(call: Callable[..., Any], static: Static, arrays: Sequence[An
 
     for name, x, own in zip(spec.inputs, arrays, inputs, strict=True):
         for size, axes in zip(x.shape, own, strict=True):
-            if size % (parts := math.prod(mesh.shape[axis] for axis in jax.tree.leaves(axes))):
+            if size % (parts := _parts(mesh, axes)):
                 raise ValueError(
                     f"{name} is {x.shape}, and {size} is no multiple of {parts} shards"
                 )

@@ -18,6 +18,14 @@ def is_imported(module: str) -> bool:
 vars(is_imported)["_dynamo_marked_constant"] = True
 
 
+def is_dtensor(array: Any) -> bool:
+    if not is_imported("torch.distributed.tensor"):  # importing it takes seconds
+        return False
+    from torch.distributed.tensor import DTensor
+
+    return isinstance(array, DTensor)
+
+
 def needs_pytorch(tensors: dict[str, Any], options: dict[str, Any]) -> bool:
     """Return whether PyTorch may be recording the call. It is quick to say no for plain tensors."""
     if not is_imported("torch"):

@@ -11,7 +11,7 @@ from ...arrays.torch import has_tangent, has_transform, no_gradient, random_seed
 from ...engine.call import make_call
 from ...engine.program import run
 from ...spec.call import Call, Operation
-from . import is_imported, outside_any_graph
+from . import is_dtensor, outside_any_graph
 from .autograd import call_with_autograd, is_intercepted
 from .encoding import fits_a_graph, has_symbols, needing_gradients
 from .gradients import check_recordable
@@ -22,7 +22,7 @@ Named = dict[str, Any]
 def call_pytorch(operation: Operation, tensors: Named, options: Named, stream: Any) -> Any:
     is_compiling = torch.compiler.is_compiling()
     is_unusual = is_compiling or is_intercepted(tensors)
-    if is_unusual and _has_dtensor(tensors):
+    if is_unusual and any(is_dtensor(x) for x in tensors.values()):
         from .dtensors import call_on_shards
 
         return call_on_shards(call_pytorch, operation, tensors, options, stream)
@@ -61,14 +61,6 @@ def _call_eagerly(operation: Operation, tensors: Named, options: Named, stream: 
             return call_operator(operation, tensors, plain)
         return call_opaque_operator(_with_seed(call))
     return call_with_autograd(_with_seed(call), wanted) if wanted else run(call)
-
-
-def _has_dtensor(arrays: Named) -> bool:
-    if not is_imported("torch.distributed.tensor"):  # importing it takes seconds
-        return False
-    from torch.distributed.tensor import DTensor
-
-    return any(isinstance(x, DTensor) for x in arrays.values())
 
 
 def _are_tensors(arrays: Named) -> bool:

@@ -27,7 +27,7 @@ def call_on_shards(
         seed = options.get("seed")
         seed = seed.full_tensor() if isinstance(seed, DTensor) else seed
         if seed is None and operation == "forward":
-            seed = draw_seed(local["q"].device)
+            seed = cuts.on_all_replicas(draw_seed(local["q"].device))
         # Each part counts its own batches and heads from 0, so it needs a seed of its own.
         options = options | {"seed": seed if seed is None else seed ^ cuts.salt()}
 
@@ -54,14 +54,17 @@ class _Cuts:
         self.mesh, self._heads_first = first.device_mesh, options.get("layout") == "bhsd"
         self.lse_shape = lse_shape(tuple(first.shape), self._heads_first)
         own = roles_of(name, tuple(first.shape), self._heads_first)
-        self._roles = [own[x.dim] if type(x) is Shard else None for x in first.placements]
+        # An axis of one rank cuts nothing, however it is marked.
+        sizes = zip(first.placements, self.mesh.shape, strict=True)
+        placements = [x if size > 1 else Replicate() for x, size in sizes]
+        self._roles = [own[x.dim] if type(x) is Shard else None for x in placements]
         has_functions = any(options.get(x) is not None for x in USER_FUNCTIONS)
-        for placement, role in zip(first.placements, self._roles, strict=True):
+        for placement, role in zip(placements, self._roles, strict=True):
             reason = not placement.is_replicate() and why_not_split(role, tensors, has_functions)
             if reason:
+                more = "" if role else ", or for shards of tokens use context_parallel_attention"
                 raise ValueError(
-                    f"{name} is placed as {first.placements}, but {reason}; redistribute it, or "
-                    "for shards of tokens use context_parallel_attention"
+                    f"{name} is placed as {first.placements}, but {reason}; redistribute it{more}"
                 )
 
     def placements(self, name: str, shape: Any, if_whole: Any) -> list[Any]:
@@ -88,12 +91,20 @@ class _Cuts:
         if x.device_mesh != self.mesh:
             raise ValueError(f"{name} is on {x.device_mesh}; use the others' {self.mesh}")
         if list(x.placements) != wanted:
-            if is_written:  # the call would write to a copy
+            pairs = zip(x.placements, wanted, self.mesh.shape, strict=True)
+            if all(own == other or size == 1 for own, other, size in pairs):
+                x = DTensor.from_local(x.to_local(), self.mesh, wanted)
+            elif is_written:  # the call would write to a copy
                 raise ValueError(
                     f"{name} is written to, and placed as {x.placements}; use {wanted}"
                 )
             x = x.redistribute(self.mesh, wanted)
         return x.to_local(grad_placements=self.placements(name, x.shape, Partial()))
+
+    def on_all_replicas(self, seed: Any) -> Any:
+        """Make the ranks that hold the same part agree on a seed, whatever each has drawn."""
+        placements = [Replicate() if role else Partial("max") for role in self._roles]
+        return DTensor.from_local(seed, self.mesh, placements).full_tensor()
 
     def salt(self) -> int:
         """Return 31 bits that differ between the parts, and are equal on a part's replicas."""

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._dynamo.decorators import DynamoConfigPatchProxy
 from torch._higher_order_ops.flex_attention import flex_attention as _pytorchs
 from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
 from torch.nn.attention.flex_attention import BlockMask, noop_mask
@@ -17,22 +18,31 @@ from torch.nn.attention.flex_attention import BlockMask, noop_mask
 from .lifted import FUNCTIONS, add_function
 from .operators import call_operator, unpack
 
+# Dynamo would turn a float that changes into a CPU tensor, which the function reads with `item`.
+_constant_floats = DynamoConfigPatchProxy(torch._dynamo.config.patch({"specialize_float": True}))
+
 
 def with_functions(
-    attend: Callable[[], Any], like: torch.Tensor, score_mod: Any, mask_mod: Any
+    attend: Callable[..., Any], like: torch.Tensor, score_mod: Any, mask_mod: Any
 ) -> Any:
-    """Give the functions, either of which may be None, to the call that `attend` makes.
+    """Do what `attend(score_mod, mask_mod)` does, in a graph. Either function may be None.
 
     `like` has four axes. The functions are traced for scores that need a gradient if it does.
     """
+    if torch.compiler.is_exporting():  # the graph would hold keys that only this process knows
+        raise RuntimeError("an exported graph cannot hold a score_mod or a block_mask")
 
-    def subgraph() -> Any:
+    def subgraph(is_traced: bool = True) -> Any:
+        if not is_traced:
+            return attend(score_mod, mask_mod)
         x = like[:1, :1, :1].to(torch.promote_types(like.dtype, torch.float32))
         none = x.new_zeros((1, 1, 1), dtype=torch.int32)
         lists = none, none[None], None, None
-        mask = BlockMask((1, 1), *lists, *lists, (128, 128), noop_mask if mask_mod is None else mask_mod)
-        _pytorchs(x, x, x, _unchanged if score_mod is None else score_mod, mask.as_tuple(), 1.0, {})
-        return attend()
+        sees = noop_mask if mask_mod is None else mask_mod
+        mask = BlockMask((1, 1), *lists, *lists, (128, 128), sees).as_tuple()
+        with _constant_floats:
+            _pytorchs(x, x, x, _unchanged if score_mod is None else score_mod, mask, 1.0, {})
+        return attend(None, None)
 
     given = score_mod is not None, mask_mod is not None
     return dynamo_bypassing_wrapper(partial(_rewritten, given=given), subgraph)
@@ -43,6 +53,8 @@ def _unchanged(score: Any, *indices: Any) -> Any:
 
 
 def _rewritten(subgraph: Any, given: tuple[bool, bool]) -> Callable[..., Any]:
+    if not isinstance(subgraph, torch.fx.GraphModule):  # Dynamo has broken the graph here
+        return partial(subgraph, is_traced=False)
     return _Rewriter(subgraph, given).run
 
 

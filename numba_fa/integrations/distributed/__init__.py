@@ -1,5 +1,6 @@
 """Context parallelism: attention over a sequence whose tokens are spread over several ranks."""
 
+import numbers
 import operator
 from itertools import pairwise
 from typing import Any, Literal
@@ -106,10 +107,11 @@ def _document_starts(starts: Any, batch: int, tokens: int) -> list[int]:
         return [0, tokens]
     if batch != 1:
         raise ValueError(f"cu_seqlens was given, but the batch is {batch}; flatten it into one row")
-    starts = [*map(operator.index, starts)]
+    if not all(isinstance(x, numbers.Integral) for x in starts):
+        raise TypeError("cu_seqlens must be one row of integers")
     if starts[:1] != [0] or starts[-1] != tokens or any(a > b for a, b in pairwise(starts)):
         raise ValueError(f"cu_seqlens must rise from 0 to the whole sequence's {tokens} tokens")
-    return list(starts)
+    return [*map(int, starts)]
 
 
 def _choose(method: Method, q: Tensor, k: Tensor, window: Window, ranks: int) -> Method:

@@ -98,6 +98,15 @@ def _appends_and_drops(group):
     first, second = _attention(q, k, v, dropout=0.5).full_tensor()
     assert not torch.equal(first, second)
 
+    torch.manual_seed(torch.distributed.get_rank())
+    whole = (x.redistribute(placements=[Replicate()]) for x in (q, k, v))
+    replica = _attention(*whole, dropout=0.5).to_local()
+    assert torch.equal(
+        *DTensor.from_local(replica, q.device_mesh, [Shard(0)]).full_tensor().chunk(2)
+    )
+
+    with pytest.raises(ValueError, match="sharded by batch, and have 2 rows"):
+        flash_attn.flash_attn_with_kvcache(q[:1], cache, cache, k[:1], v[:1], cache_seqlens=0)
     options = {"k": k, "v": v, "cache_seqlens": torch.zeros(2, dtype=torch.int32)} | SIMULATED
     out = numba_fa.attention_with_kvcache(q, cache, cache.clone(), **options)
     assert isinstance(out, DTensor)
@@ -108,6 +117,16 @@ def _appends_and_drops(group):
 
 def test_each_shard_appends_in_place_and_drops_its_own_weights(on_ranks):
     on_ranks(2, _appends_and_drops)
+
+
+def _takes_any_axis(group):
+    q, k, v = arrays()
+    out = _attention(*(spread(group, x, Shard(1)) for x in (q, k, v)))
+    assert torch.equal(out.full_tensor(), _attention(q, k, v))
+
+
+def test_a_mesh_axis_of_one_rank_cuts_nothing(on_ranks):
+    on_ranks(1, _takes_any_axis)
 
 
 def _refuses(group):

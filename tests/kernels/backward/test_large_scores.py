@@ -165,3 +165,14 @@ def test_a_late_top_key_gives_its_value_exactly(backend, kernel):
     q[0, :, :, 1], k[0, -1, :, 1] = np.linspace(16, 20, 16)[:, None], 1
     out = attend(backend, q, k, v, scale=1.0, config=KernelConfig(kernel))
     assert (out == v[:, -1:]).all()
+
+
+@pytest.mark.parametrize("precision", [None, "tf32"])
+@pytest.mark.parametrize("kernel", ["mma", "wgmma"])
+def test_float32_scores_have_the_same_bits_in_both_passes(backend, kernel, precision):
+    """Where large products cancel, the order of the small ones shows in a score's last bits."""
+    q, k, v = random_qkv(16, 1, dim=64, dtype=np.float32)
+    q[..., 32:], k[..., 32:] = -q[..., :32], 1.01 * k[..., :32]
+    options = {"scale": 1e9, "precision": precision, "config": small_config(kernel)}
+    _, _, dv = both_passes(backend, np.ones_like(v, shape=q.shape), q, k, v, **options)
+    np.testing.assert_allclose(dv, 16, rtol=1e-5)  # the only key has all the weight
