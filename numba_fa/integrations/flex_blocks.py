@@ -1,6 +1,5 @@
 """Turns FlexAttention's `BlockMask` into a `BlockSummary`, from its block lists alone."""
 
-import math
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -56,11 +55,11 @@ def _cached_blocks(mask: Any, scores: tuple[int, ...]) -> _Blocks:
 
 
 def _blocks(lists: list[Tensor], sizes: tuple[int, int], scores: tuple[int, ...]) -> _Blocks:
-    rows, columns = (math.ceil(x / size) for x, size in zip(scores[2:], sizes, strict=True))
+    rows, columns = ((x + size - 1) // size for x, size in zip(scores[2:], sizes, strict=True))
     pairs = [(lists[i], lists[i + 1]) for i in range(0, len(lists), 2)]
     leading = (1, 1, *lists[0].shape[:-1])[-2:]
     for counts, indices in pairs:
-        fits = all(x in (1, full) for x, full in zip(leading, scores, strict=False))
+        fits = leading[0] in (1, scores[0]) and leading[1] in (1, scores[1])
         is_alike = counts.shape == indices.shape[:-1] == lists[0].shape
         if not (fits and is_alike and counts.ndim <= 3 and counts.shape[-1] >= rows):
             raise ValueError(
@@ -86,8 +85,9 @@ def _words(kinds: Tensor, sizes: tuple[int, ...], lengths: tuple[int, ...]) -> T
     """Return the bits that `kernels.common.summary` describes."""
     flags = torch.stack([kinds != _HIDDEN, kinds != _FULL])
     cells = _any_in_cells(flags, -1, sizes[1], CELL_KEYS, lengths[1])
-    cells = torch.nn.functional.pad(cells, (0, -cells.shape[-1] % 32))
-    cells = torch.unflatten(cells, -1, (-1, 4, 8))
+    count = (cells.shape[-1] + 31) // 32
+    cells = torch.nn.functional.pad(cells, (0, 32 * count - cells.shape[-1]))
+    cells = cells.reshape(*cells.shape[:-1], count, 4, 8)
     shifts = torch.arange(8, dtype=torch.uint8, device=kinds.device)
     words = (cells.byte() << shifts).sum(-1, dtype=torch.uint8).contiguous().view(torch.int32)
     words = _any_in_cells(words[..., 0], -2, sizes[0], CELL_TOKENS, lengths[0])

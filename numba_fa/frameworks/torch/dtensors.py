@@ -55,7 +55,8 @@ class _Cuts:
         self.lse_shape = lse_shape(tuple(first.shape), self._heads_first)
         own = roles_of(name, tuple(first.shape), self._heads_first)
         # An axis of one rank cuts nothing, however it is marked.
-        sizes = zip(first.placements, self.mesh.shape, strict=True)
+        self._sizes = [self.mesh.size(axis) for axis in range(self.mesh.ndim)]
+        sizes = zip(first.placements, self._sizes, strict=True)
         placements = [x if size > 1 else Replicate() for x, size in sizes]
         self._roles = [own[x.dim] if type(x) is Shard else None for x in placements]
         has_functions = any(options.get(x) is not None for x in USER_FUNCTIONS)
@@ -74,7 +75,7 @@ class _Cuts:
             if role is None or role not in own:
                 placements.append(if_whole if role else Replicate())
                 continue
-            parts = math.prod([self.mesh.size(i) for i, x in enumerate(self._roles) if x == role])
+            parts = math.prod([self._sizes[i] for i, x in enumerate(self._roles) if x == role])
             if shape[own.index(role)] % parts:
                 raise ValueError(
                     f"{name} is {tuple(shape)}, so its {role} cannot make {parts} equal parts"
@@ -91,7 +92,7 @@ class _Cuts:
         if x.device_mesh != self.mesh:
             raise ValueError(f"{name} is on {x.device_mesh}; use the others' {self.mesh}")
         if list(x.placements) != wanted:
-            pairs = zip(x.placements, wanted, self.mesh.shape, strict=True)
+            pairs = zip(x.placements, wanted, self._sizes, strict=True)
             if all(own == other or size == 1 for own, other, size in pairs):
                 x = DTensor.from_local(x.to_local(), self.mesh, wanted)
             elif is_written:  # the call would write to a copy
@@ -111,5 +112,5 @@ class _Cuts:
         part = 0
         for axis, role in enumerate(self._roles):
             if role:
-                part = part * self.mesh.size(axis) + self.mesh.get_local_rank(axis)
+                part = part * self._sizes[axis] + self.mesh.get_local_rank(axis)
         return part * 0x9E3779B9 % 2**31

@@ -29,8 +29,6 @@ def with_functions(
 
     `like` has four axes. The functions are traced for scores that need a gradient if it does.
     """
-    if torch.compiler.is_exporting():  # the graph would hold keys that only this process knows
-        raise RuntimeError("an exported graph cannot hold a score_mod or a block_mask")
 
     def subgraph(is_traced: bool = True) -> Any:
         if not is_traced:
@@ -53,6 +51,8 @@ def _unchanged(score: Any, *indices: Any) -> Any:
 
 
 def _rewritten(subgraph: Any, given: tuple[bool, bool]) -> Callable[..., Any]:
+    if torch.compiler.is_exporting():  # the graph would hold keys that only this process knows
+        raise RuntimeError("an exported graph cannot hold a score_mod or a block_mask")
     if not isinstance(subgraph, torch.fx.GraphModule):  # Dynamo has broken the graph here
         return partial(subgraph, is_traced=False)
     return _Rewriter(subgraph, given).run
