@@ -408,3 +408,20 @@ with torch.compiler.set_stance("fail_on_recompile"):
 print(out.requires_grad, round(out.sum().item(), 3))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True 20.0\n"
+
+
+def test_compiling_leaves_other_modules_alone(monkeypatch):
+    """A lazy module may import another when it is looked at, which fails a walk of sys.modules."""
+
+    class Lazy:
+        @property
+        def __class__(self):
+            monkeypatch.setitem(sys.modules, f"lazy_{len(sys.modules)}", None)
+            return Lazy
+
+    def attend(q):
+        return numba_fa.attention(q, q, q, backend="simulator", config=SMALL)
+
+    q = torch.randn(1, 2, 1, 8)
+    monkeypatch.setitem(sys.modules, "lazy", Lazy())
+    assert torch.equal(torch.compile(attend, backend="eager", fullgraph=True)(q), attend(q))
