@@ -109,9 +109,10 @@ def _document_starts(starts: Any, batch: int, tokens: int) -> list[int]:
         raise ValueError(f"cu_seqlens was given, but the batch is {batch}; flatten it into one row")
     if not all(isinstance(x, numbers.Integral) for x in starts):
         raise TypeError("cu_seqlens must be one row of integers")
+    starts = [*map(int, starts)]
     if starts[:1] != [0] or starts[-1] != tokens or any(a > b for a, b in pairwise(starts)):
         raise ValueError(f"cu_seqlens must rise from 0 to the whole sequence's {tokens} tokens")
-    return [*map(int, starts)]
+    return starts
 
 
 def _choose(method: Method, q: Tensor, k: Tensor, window: Window, ranks: int) -> Method:

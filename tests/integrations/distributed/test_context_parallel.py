@@ -70,7 +70,7 @@ def _agrees(group, method, sizes, options):
         (2, {"kv_heads": 4}, {"window": (7, 2), "sinks": True}),
         (3, {"heads": 3, "kv_heads": 3}, {"causal": True, "softcap": 1.5, "sinks": True}),
         (3, {"heads": 3, "kv_heads": 1}, {"cu_seqlens": [0, 2, 2, 15, 24], "window": (9, None)}),
-        (2, {}, {"causal": True, "cu_seqlens": [0, 1, 11, 13, 24]}),
+        (2, {}, {"causal": True, "cu_seqlens": (0, 1, 11, 13, 24)}),
         (4, {"kv_heads": 1}, {"causal": True, "window": (4, None)}),
     ],
     ids=str,
