@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 
-from ..spec.tensors import TENSORS
+from ..spec.tensors import TENSORS, tensor_argument
 
 BATCH, HEADS = "batch", "heads"
 
@@ -14,8 +14,7 @@ _ROLES = {"batch": BATCH, "heads": HEADS, "heads_kv": HEADS}
 
 def roles_of(name: str, shape: tuple[int, ...], heads_first: bool) -> Roles:
     """Return the roles of an input's or a result's axes. One of size 1 serves all parts."""
-    name = name.partition("[")[0]
-    argument = TENSORS.get(name) or TENSORS[name.removeprefix("d")]
+    argument = tensor_argument(name if name in TENSORS else name.removeprefix("d"))
     axes = argument.axes
     if argument.has_head_dim and len(shape) == 2:
         return None, None

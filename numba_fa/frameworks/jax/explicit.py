@@ -1,13 +1,12 @@
 """Runs a call on arrays whose types say how they are sharded, through `shard_map`."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 from ..sharding import roles_of
-from .partitioning import why_not_partitioned
+from .partitioning import shard_count, why_not_partitioned
 from .primitive import Static
 
 
@@ -15,17 +14,13 @@ def is_sharded(array: Any) -> bool:
     return any(jax.typeof(array).sharding.spec)
 
 
-def _parts(mesh: Any, axes: Any) -> int:
-    return math.prod(mesh.shape[axis] for axis in jax.tree.leaves(axes))
-
-
 def call_on_shards(call: Callable[..., Any], static: Static, arrays: Sequence[Any]) -> Any:
-    """The first array decides how the call is cut, and any other is resharded to suit it."""
+    """Run `call` on each shard. The first array sets the sharding, and the others follow it."""
     spec, first = static.spec, jax.typeof(arrays[0])
     mesh = next(jax.typeof(x).sharding.mesh for x in arrays if is_sharded(x))
     roles = roles_of(spec.inputs[0], first.shape, spec.heads_first)
     pairs = zip(roles, first.sharding.spec, strict=False)
-    cuts = {role: axes for role, axes in pairs if _parts(mesh, axes) > 1}
+    cuts = {role: axes for role, axes in pairs if shard_count(mesh, axes) > 1}
     for role in cuts:
         if reason := why_not_partitioned(spec, role):
             raise ValueError(
@@ -49,7 +44,7 @@ def call_on_shards(call: Callable[..., Any], static: Static, arrays: Sequence[An
 
     for name, x, own in zip(spec.inputs, arrays, inputs, strict=True):
         for size, axes in zip(x.shape, own, strict=True):
-            if size % (parts := _parts(mesh, axes)):
+            if size % (parts := shard_count(mesh, axes)):
                 raise ValueError(
                     f"{name} is {x.shape}, and {size} is no multiple of {parts} shards"
                 )

@@ -32,6 +32,11 @@ def why_not_partitioned(spec: Spec, role: str | None) -> str | None:
     return why_not_split(role, spec.inputs, any(getattr(spec.features, x) for x in USER_FUNCTIONS))
 
 
+def shard_count(mesh: Any, axes: Any) -> int:
+    """Return how many shards an entry of a `PartitionSpec` makes."""
+    return math.prod(mesh.shape[axis] for axis in jax.tree.leaves(axes))
+
+
 def partitioned(context: Any, spec: Spec, bind: Callable[[Sequence[Any]], Jobs]) -> Any:
     """Return the function to lower for several devices. `bind` takes a shard's inputs."""
     inputs, bound = len(spec.inputs), dict[Any, Jobs]()
@@ -88,8 +93,7 @@ def _even_cuts(
     """Return the mesh axes that cut each role, as in the first array, if they cut all evenly."""
     cuts = {}
     for role, axes in zip(roles[0], first, strict=False):
-        parts = math.prod(mesh.shape[axis] for axis in jax.tree.leaves(axes))
-        if role and axes and math.gcd(*_sizes(role, roles, types)) % parts == 0:
+        if role and axes and math.gcd(*_sizes(role, roles, types)) % shard_count(mesh, axes) == 0:
             cuts[role] = axes
     return cuts
 
@@ -103,9 +107,8 @@ def _rule(roles: Sequence[Roles], types: Sequence[Any], inputs: int) -> Any:
         for role, size in zip(own, x.shape, strict=True):
             if role == HEADS and size != heads:
                 factors.append(CompoundFactor(HEADS, "group"))
-                whole += ["group"] * (
-                    not sizes
-                )  # Shardy wants them in the order of their first use
+                if "group" not in whole:  # Shardy wants them in the order of their first use
+                    whole.append("group")
                 sizes["group"] = size // heads
             elif role in (BATCH, HEADS):
                 factors.append(role)

@@ -19,31 +19,37 @@ Named = dict[str, Any]
 def call_on_shards(
     call: Callable[..., Any], operation: Operation, tensors: Named, options: Named, stream: Any
 ) -> list[Any]:
-    """The first array decides how the call is cut. A plain tensor counts as replicated."""
-    cuts = _Cuts(operation, tensors, options)
+    """Run `call` on this rank's shards, and return its results as DTensors.
+
+    The first array sets the sharding. A plain tensor counts as replicated.
+    """
+    sharding = _Sharding(operation, tensors, options)
     written = ("out",) * (operation == "forward") + ("k_cache", "v_cache") * ("k" in tensors)
-    local = {name: cuts.to_local(name, x, name in written) for name, x in tensors.items()}
+    local = {name: sharding.to_local(name, x, name in written) for name, x in tensors.items()}
     if options.get("dropout"):
         seed = options.get("seed")
         seed = seed.full_tensor() if isinstance(seed, DTensor) else seed
         if seed is None and operation == "forward":
-            seed = cuts.on_all_replicas(draw_seed(local["q"].device))
+            seed = sharding.on_all_replicas(draw_seed(local["q"].device))
         # Each part counts its own batches and heads from 0, so it needs a seed of its own.
-        options = options | {"seed": seed if seed is None else seed ^ cuts.salt()}
+        options = options | {"seed": seed if seed is None else seed ^ sharding.seed_offset()}
 
     first = next(iter(tensors.values()))
-    shapes = {"lse": cuts.lse_shape, "out": first.shape}
+    shapes = {"lse": sharding.lse_shape, "out": first.shape}
     if operation == "backward":
         wanted = ["q", "k", "v", *(x for x in ("bias", "sinks") if options.get(f"return_d{x}"))]
         shapes = {name: tensors[name].shape for name in wanted}
     elif "out" not in tensors:
         shapes = {name: shapes[name] for name in ("out", "lse")}
     made = zip(call(operation, local, options, stream), shapes.items(), strict=False)
-    return [DTensor.from_local(x, cuts.mesh, cuts.placements(*like, Partial())) for x, like in made]
+    return [
+        DTensor.from_local(x, sharding.mesh, sharding.placements(*like, Partial()))
+        for x, like in made
+    ]
 
 
-class _Cuts:
-    """For each axis of the mesh, whether it cuts the batch, the heads or nothing."""
+class _Sharding:
+    """This records whether each axis of the mesh shards the batch, the heads or nothing."""
 
     def __init__(self, operation: Operation, tensors: Named, options: Named) -> None:
         name, first = next(iter(tensors.items()))
@@ -69,7 +75,7 @@ class _Cuts:
                 )
 
     def placements(self, name: str, shape: Any, if_whole: Any) -> list[Any]:
-        """An array that lacks an axis that is cut gets `if_whole` there."""
+        """Return an array's placements, with `if_whole` where it lacks the sharded axis."""
         own, placements = roles_of(name, tuple(shape), self._heads_first), []
         for role in self._roles:
             if role is None or role not in own:
@@ -107,7 +113,7 @@ class _Cuts:
         placements = [Replicate() if role else Partial("max") for role in self._roles]
         return DTensor.from_local(seed, self.mesh, placements).full_tensor()
 
-    def salt(self) -> int:
+    def seed_offset(self) -> int:
         """Return 31 bits that differ between the parts, and are equal on a part's replicas."""
         part = 0
         for axis, role in enumerate(self._roles):

@@ -83,12 +83,9 @@ class Ring:
         own = torch.stack(torch.cat([k, v], -1).tensor_split(2, 1))
 
         def start(step: _Step) -> Transfer | None:
-            count = len(own[step.needed])
-            return (
-                start_shift(own[step.sent], step.distance, count, self._group)
-                if step.distance
-                else None
-            )
+            if not step.distance:
+                return None
+            return start_shift(own[step.sent], step.distance, len(own[step.needed]), self._group)
 
         for step, transfer in zip(self._steps, one_ahead(map(start, self._steps)), strict=True):
             halves = enumerate(transfer.wait() if transfer else own, step.needed.start)

@@ -17,13 +17,13 @@ def chunks_of(rank: int, ranks: int) -> tuple[int, int]:
     return rank, 2 * ranks - 1 - rank
 
 
-def deal(whole: Tensor, rank: int, ranks: int, dim: int) -> Tensor:
+def shard_of(whole: Tensor, rank: int, ranks: int, dim: int) -> Tensor:
     size = whole.shape[dim] // (2 * ranks)
     return torch.cat([whole.narrow(dim, i * size, size) for i in chunks_of(rank, ranks)], dim)
 
 
-def join(shards: Any, dim: int) -> Tensor:
-    """Undo `deal`, given the shards in the order of their ranks."""
+def join_shards(shards: Any, dim: int) -> Tensor:
+    """Undo `shard_of`, given the shards in the order of their ranks."""
     early, late = zip(*(x.tensor_split(2, dim) for x in shards), strict=True)
     return torch.cat(early + late[::-1], dim)
 
@@ -43,7 +43,7 @@ def shard(x: Tensor, group: Any = None, dim: int = 1) -> Tensor:
             f"x has {x.shape[dim]} tokens on axis {dim}; pad them to a multiple of {2 * ranks}, "
             "which is twice the number of ranks"
         )
-    return deal(x, dist.get_rank(group), ranks, dim)
+    return shard_of(x, dist.get_rank(group), ranks, dim)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -65,7 +65,7 @@ class _Unshard(torch.autograd.Function):  # type: ignore[misc]
         ctx.group, ctx.dim = group, dim
         shards = [x.new_empty(x.shape) for _ in range(world_size(group))]
         dist.all_gather(shards, x.contiguous(), group)
-        return join(shards, dim)
+        return join_shards(shards, dim)
 
     @staticmethod
     @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]

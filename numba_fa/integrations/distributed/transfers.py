@@ -32,11 +32,8 @@ def start_shift(parts: Tensor, distance: int, count: int, group: Any) -> Transfe
     This is a collective, since gloo has no other way to send from a GPU.
     """
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
-    received, incoming, outgoing = (
-        parts.new_empty((count, *parts.shape[1:])),
-        [0] * ranks,
-        [0] * ranks,
-    )
+    received = parts.new_empty((count, *parts.shape[1:]))
+    incoming, outgoing = [0] * ranks, [0] * ranks
     incoming[(rank - distance) % ranks], outgoing[(rank + distance) % ranks] = count, len(parts)
     work = dist.all_to_all_single(received, parts, incoming, outgoing, group, async_op=True)
     return Transfer(received, work)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .blocks import Block, Pattern
-from .shards import deal, join
+from .shards import join_shards, shard_of
 from .transfers import Transfer, one_ahead, start_all_to_all
 
 _MOST_ROUNDS = 4
@@ -72,10 +72,10 @@ class Ulysses:
             for round in range(self._rounds)
         )
         for transfers in one_ahead(rounds):
-            yield [join(x.wait(), 1) for x in transfers]
+            yield [join_shards(x.wait(), 1) for x in transfers]
 
     def _start_return(self, whole: Tensor) -> Transfer:
-        shards = [deal(whole, rank, self._ranks, 1) for rank in range(self._ranks)]
+        shards = [shard_of(whole, rank, self._ranks, 1) for rank in range(self._ranks)]
         return start_all_to_all(torch.stack(shards), self._group)
 
 
