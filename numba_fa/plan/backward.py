@@ -221,7 +221,7 @@ class _Planner:
 
     def _prepare(self) -> Launch:
         call, main = self.call, self.main
-        warps = max(n for n in range(1, 17) if self.stats.unit % (8 * n) == 0)
+        warps = max(n for n in range(1, 9) if self.stats.unit % (8 * n) == 0)
         config = _helper(main, self.stats.unit, warps, clears_dq=main.adds_dq, sinks=main.sinks)
         has_dlse = "dlse" in call.spec.inputs
         lse, dlse = (call[x].table(trailing_axes=1) for x in ("lse", "dlse" if has_dlse else "lse"))

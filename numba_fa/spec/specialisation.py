@@ -255,5 +255,8 @@ class Specialisation(Features, Elements):
 
     @cached_property
     def flat_sum(self) -> Any:
-        """A lane's weights in one block add up to this if all of its scores equal m."""
-        return np.float32(self.block_k // 4 * self.unit_weight)
+        """A lane's weights in one block stay below this sum if its scores are about equal to m.
+
+        That holds for most rows of ordinary scores, and for the zeros that pad a tile.
+        """
+        return np.float32(2 * (self.block_k // 4) * self.unit_weight)

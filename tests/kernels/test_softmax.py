@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from numba_fa import KernelConfig
+from numba_fa import KernelConfig, learn
 from numba_fa.kernels.common.fragments import column_of, round_to_operand, row_of
 from numba_fa.kernels.common.softmax import OnlineSoftmax
 from numba_fa.language.arithmetic import MINUS_INFINITY, ONE, ZERO
@@ -16,7 +16,7 @@ from numba_fa.language.memory import registers
 from numba_fa.language.threads import thread_index
 from numba_fa.spec.ampere import AmpereSpecialisation
 
-from ..support import attend_with_kvcache, bfloat16, int32, random_qkv, run_kernel
+from ..support import attend, attend_with_kvcache, bfloat16, int32, random_qkv, run_kernel
 
 
 class NoArguments(NamedTuple):
@@ -143,3 +143,10 @@ def test_peaked_rows_are_as_accurate_as_with_the_true_maximum(backend, kernel, d
 
     errors = [abs(x.astype(float) - exact).mean() for x in (out[0, :, 0], rounded)]
     assert errors[0] < 1.12 * errors[1]
+
+
+def test_the_rows_that_pad_a_tile_cost_no_search_for_the_maximum():
+    q, k, v = random_qkv(1, 256, dtype=bfloat16)
+    search = "peak = max_in_lane(scores, 0, r)"
+    with pytest.raises(ValueError, match="never ran"), learn.edited("softmax.py", search, search):
+        attend("simulator", 0 * q, k, v, config=KernelConfig("wgmma", block_q=128, block_k=64))
