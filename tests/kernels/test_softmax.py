@@ -148,5 +148,5 @@ def test_peaked_rows_are_as_accurate_as_with_the_true_maximum(backend, kernel, d
 def test_the_rows_that_pad_a_tile_cost_no_search_for_the_maximum():
     q, k, v = random_qkv(1, 256, dtype=bfloat16)
     search = "peak = max_in_lane(scores, 0, r)"
-    with pytest.raises(ValueError, match="never ran"), learn.edited("softmax.py", search, search):
+    with pytest.raises(RuntimeError, match="never ran"), learn.edited("softmax.py", search, search):
         attend("simulator", 0 * q, k, v, config=KernelConfig("wgmma", block_q=128, block_k=64))
