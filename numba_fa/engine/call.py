@@ -10,7 +10,7 @@ import numpy as np
 from ..arrays.library import Seed
 from ..arrays.operands import read_types
 from ..mods.functions import Snapshot
-from ..plan.capture_gradients import backward_features, capture_gradients
+from ..plan.capture_gradients import backward_features
 from ..plan.dtypes import check_dtypes
 from ..spec.call import Call, Operation, Spec, for_training
 from ..spec.element import FLOAT8, Element
@@ -209,8 +209,7 @@ def check_differentiable(spec: Spec, wanted: tuple[str, ...] = ()) -> None:
         raise ValueError(
             f"attention with {what} has no backward pass; train on real values of 16 bits or more"
         )
-    backward_features(spec)
-    capture_gradients(for_training(spec, wanted) if wanted else spec)
+    backward_features(for_training(spec, wanted) if wanted else spec)
 
 
 def _with_seed(operation: Operation, tensors: Named, options: Named) -> tuple[Named, Named]:

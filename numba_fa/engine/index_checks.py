@@ -5,6 +5,7 @@ from dataclasses import replace
 from ..mods.ranges import arrays_read_in_range
 from ..plan.buffers import SizedCall
 from ..spec.call import Spec
+from ..spec.layout import Layout
 from .call import USER_FUNCTIONS
 
 
@@ -16,7 +17,12 @@ def without_needless_checks(call: SizedCall) -> Spec:
     for name in USER_FUNCTIONS:
         if (function := getattr(features, name)) and (arrays := spec.captured_by(name)):
             shapes = [summarised.get(x, call.layout(x).shape) for x in arrays]
-            unchecked = arrays_read_in_range(function, call.scores_shape, shapes)
+            in_range = arrays_read_in_range(function, call.scores_shape, shapes)
+            unchecked = tuple(i for i in in_range if _has_contiguous_rows(call.layout(arrays[i])))
             changed = {name: function.replaced(function.frozen, unchecked=unchecked)}
             features = replace(features, **changed)
     return replace(spec, features=features)
+
+
+def _has_contiguous_rows(layout: Layout) -> bool:
+    return layout.shape[-1:] <= (1,) or layout.strides[-1] == layout.item_bytes

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from ..arrays.torch import has_dispatch_mode, has_transform
-from ..kernels.common.summary import CELL_KEYS
-from ..spec.specialisation import CELL_TOKENS
+from ..spec.specialisation import CELL_KEYS, CELL_TOKENS
 
 _HIDDEN, _PARTIAL, _FULL = 0, 1, 2
 
@@ -82,7 +81,7 @@ def _blocks(lists: list[Tensor], sizes: tuple[int, int], scores: tuple[int, ...]
 
 
 def _words(kinds: Tensor, sizes: tuple[int, ...], lengths: tuple[int, ...]) -> Tensor:
-    """Return the bits that `kernels.common.summary` describes."""
+    """Return the words that `kernels.common.summary` describes."""
     flags = torch.stack([kinds != _HIDDEN, kinds != _FULL])
     cells = _any_in_cells(flags, -1, sizes[1], CELL_KEYS, lengths[1])
     count = (cells.shape[-1] + 31) // 32
@@ -90,8 +89,10 @@ def _words(kinds: Tensor, sizes: tuple[int, ...], lengths: tuple[int, ...]) -> T
     cells = cells.reshape(*cells.shape[:-1], count, 4, 8)
     shifts = torch.arange(8, dtype=torch.uint8, device=kinds.device)
     words = (cells.byte() << shifts).sum(-1, dtype=torch.uint8).contiguous().view(torch.int32)
-    words = _any_in_cells(words[..., 0], -2, sizes[0], CELL_TOKENS, lengths[0])
-    return words.movedim(0, -1).contiguous()
+    shows, hides = _any_in_cells(words[..., 0], -2, sizes[0], CELL_TOKENS, lengths[0])
+    later = torch.arange(1, count + 1, dtype=torch.int32, device=kinds.device)
+    links = torch.where(shows.roll(-1, -1) != 0, later, count).flip(-1).cummin(-1).values.flip(-1)
+    return torch.stack([shows, hides, links], -1)
 
 
 def _any_in_cells(x: Tensor, axis: int, block: int, cell: int, length: int) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .diagonals import is_constant_on_diagonals
 from .functions import UserFunction, explain_failure, quote_line
 from .graph import Branch, Graph, Node, Return, Tree, ancestors, branch
 from .intrinsics import add_at, select
@@ -124,11 +125,14 @@ def derivative_of(function: UserFunction) -> UserFunction:
 
 
 @lru_cache(maxsize=256)
-def gradients_of(function: UserFunction, wanted: tuple[int, ...], total: str) -> UserFunction:
+def gradients_of(
+    function: UserFunction, wanted: tuple[int, ...], total: str
+) -> tuple[UserFunction, bool]:
     """Return a function that adds one score's terms to the gradients of the `wanted` arrays.
 
     It takes the gradient of `function`'s result after the usual arguments. Its captures end with an
-    array of sums for each gradient, of the dtype `total`.
+    array of sums for each gradient, of the dtype `total`. Also return whether one call can stand
+    for all the scores of a diagonal, if it is given the sum of their gradients.
     """
     graph, tree = _trace(function, "detach the arrays that it reads")
     first, outer = function.array_count, graph.apply("argument", len(_KINDS))
@@ -144,10 +148,11 @@ def gradients_of(function: UserFunction, wanted: tuple[int, ...], total: str) ->
             effects.append(graph.apply(add_at, sums[array], index, term, line=read.line))
         return Return(0.0, tuple(effects))
 
-    frozen = graph.function(len(_KINDS) + 1, _map_paths(additions, tree))
+    tree = _map_paths(additions, tree)
+    frozen = graph.function(len(_KINDS) + 1, tree)
     unchecked = tuple(first + i for i, x in enumerate(wanted) if x in function.unchecked)
     more = tuple((total, function.arrays[i][1]) for i in wanted)
-    return function.replaced(frozen, more, unchecked)
+    return function.replaced(frozen, more, unchecked), is_constant_on_diagonals(tree)
 
 
 def _trace(function: UserFunction, advice: str) -> tuple[Graph, Tree]:

@@ -100,7 +100,7 @@ class UserFunction:
         returns: type,
         unchecked: tuple[int, ...] = (),
     ) -> None:
-        """The `unchecked` arrays are known to be read in range."""
+        """The `unchecked` arrays are known to be read in range, and have contiguous rows."""
         self.unchecked = unchecked
         self.name, self.frozen, self.real, self.returns = name, frozen, real, returns
         self.arrays, self.array_count, self.float_count = arrays, len(arrays), float_count

@@ -25,8 +25,8 @@ from ..spec.layout import Layout
 from ..spec.scalars import Scalars
 from ..spec.specialisation import Specialisation
 from .bias_gradient import bias_sums
-from .buffers import SizedCall, ceil_div, check_blocks
-from .capture_gradients import backward_features, capture_gradients, capture_sums
+from .buffers import LONGEST_SKEW, SizedCall, ceil_div, check_blocks
+from .capture_gradients import backward_features, capture_sums
 from .checks import check_attention
 from .copies import copy_launch, staged, zero_launch
 from .families import FAMILIES
@@ -38,8 +38,7 @@ from .results import lse_shape
 from .summaries import mask_params
 
 _LOADED, _GRADIENTS = ("q", "k", "v", "dout"), ("dq", "dk", "dv")
-# The host reads no length, so it guesses those of a typical and of the longest task from the mean.
-_TYPICAL_SKEW, _LONGEST_SKEW = 2, 4
+_TYPICAL_SKEW = 2  # a typical task's sequence is about so many times as long as the mean
 
 
 def check_backward(spec: Spec, scalars: Scalars, layouts: Sequence[Layout]) -> SizedCall:
@@ -75,17 +74,15 @@ def _passes(
     problem = gpu, Problem(elements, *head_dims, backward_features(spec))
     passes = plan_passes(spec.config, *problem, may_add_dq)
     adds_dq = passes[0].adds_dq
-    sums: Any = {
-        "adds_dbias": "dbias" in spec.results,
-        "capture_gradients": capture_gradients(spec),
-    }
-    passes = [
-        replace(x, follows_gate=adds_dq, **(sums if x.transposed and x.makes_d_qk else {}))
-        for x in passes
-    ]
+    passes = [replace(x, follows_gate=adds_dq) for x in passes]
     if adds_dq:  # Only a query pass can correct a huge lse, so one runs if the gate opens.
         passes.insert(0, plan_passes(KernelConfig(passes[0].kernel), *problem, False)[0])
-    return tuple(passes)
+    return tuple(
+        replace(x, adds_dbias="dbias" in spec.results)
+        if x.transposed and x.makes_d_qk  # this pass alone adds dS to any sums
+        else replace(x, capture_gradients=None, sums_diagonals=False)
+        for x in passes
+    )
 
 
 @lru_cache(maxsize=1024)
@@ -211,7 +208,9 @@ class _Planner:
         call, (held, streamed) = self.call, "kq" if config.transposed else "qk"
         entries, columns, _, _ = self.given[streamed].layout.shape
         all_kv_heads, section = entries * call.kv_heads, 1
-        if config.triangular:
+        if config.varlen:
+            columns = call.longest_likely(columns)
+        if config.triangular or config.varlen:
             row_bytes = (config.head_dim + config.head_dim_v) * call.q.layout.item_bytes
             row_bytes += 4 * config.head_dim * config.adds_dq  # the float32 sums of dQ
             section = section_size(all_kv_heads, columns * row_bytes, self.gpu.l2_bytes)
@@ -266,7 +265,7 @@ class _Planner:
         entries, keys, heads, _ = call.k.layout.shape
         tokens = call.q.layout.shape[1]
         typical = _keys_per_query(call, _TYPICAL_SKEW) * tokens // keys
-        longest = _keys_per_query(call, _LONGEST_SKEW, is_last=True) * tokens // keys
+        longest = _keys_per_query(call, LONGEST_SKEW, is_last=True) * tokens // keys
         tiles = ceil_div(keys, last.block_q) + last.varlen * call.batch // 2
         return query_splits(call.group, entries * heads * tiles, (typical, longest), last, self.gpu)
 

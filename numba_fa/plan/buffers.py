@@ -9,6 +9,9 @@ from ..spec.call import Spec
 from ..spec.layout import Layout
 from ..spec.scalars import Scalars
 
+# The host reads no length, so it takes the longest sequence to be so many times the mean.
+LONGEST_SKEW = 4
+
 
 class Buffer(NamedTuple):
     number: Any  # stands in for a pointer until the launch
@@ -99,6 +102,10 @@ class SizedCall(Buffers):
     @property
     def scores_shape(self) -> tuple[int, int, int, int]:
         return self.batch, self.heads, self.tokens, self.keys
+
+    def longest_likely(self, total: int) -> int:
+        """Guess the longest of the packed sequences that have so many tokens in all."""
+        return total // max(self.batch // LONGEST_SKEW, 1)
 
 
 def swap_heads(axes: tuple[int, ...]) -> tuple[int, ...]:

@@ -1,13 +1,13 @@
 """Gives the backward pass a `score_mod`'s derivatives, and memory for its arrays' gradients."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from ..kernels.backward.capture_sums import CaptureSums, GradientCaptures
 from ..mods.captured_arrays import captured_array
 from ..mods.derivatives import derivative_of, gradients_of
-from ..mods.functions import UserFunction
 from ..spec.call import Spec
 from ..spec.features import Features
 from ..spec.gpu import Gpu
@@ -18,10 +18,12 @@ from .params import captured
 
 
 def backward_features(spec: Spec) -> Features:
+    """Return the call's features, with the functions that differentiate any `score_mod`."""
     features = spec.features
-    if features.score_mod is None or features.score_mod_derivative:
+    if features.score_mod is None:
         return features
-    return replace(features, score_mod_derivative=derivative_of(features.score_mod))
+    derivative = features.score_mod_derivative or derivative_of(features.score_mod)
+    return replace(features, score_mod_derivative=derivative, **_capture_gradients(spec))
 
 
 def _wanted(spec: Spec) -> dict[int, str]:
@@ -29,16 +31,18 @@ def _wanted(spec: Spec) -> dict[int, str]:
     return {i: name for i, name in enumerate(spec.captured_by("score_mod")) if f"d{name}" in made}
 
 
-def capture_gradients(spec: Spec) -> UserFunction | None:
-    """Return the function that adds up the gradients of the arrays, if any are wanted."""
+def _capture_gradients(spec: Spec) -> dict[str, Any]:
+    """Return the features that add up the gradients of the arrays, if any are wanted."""
     if not (wanted := _wanted(spec)):
-        return None
+        return {}
     if spec.deterministic:
         raise ValueError(
             f"{wanted[min(wanted)]} needs a gradient, which is added up in no fixed order, but the "
             "call must be deterministic; pass its values as bias, or detach it"
         )
-    return gradients_of(spec.features.score_mod, tuple(wanted), np.dtype(spec.total).name)
+    score_mod, total = spec.features.score_mod, np.dtype(spec.total).name
+    function, sums_diagonals = gradients_of(score_mod, tuple(wanted), total)
+    return {"capture_gradients": function, "sums_diagonals": sums_diagonals}
 
 
 def capture_sums(call: SizedCall, gpu: Gpu) -> tuple[CaptureSums, list[Launch], list[Launch]]:

@@ -21,13 +21,13 @@ from ..kernels.common.packing import (
     PackingCheck,
     PackingConfig,
     Starts,
-    check_packing,
+    check_and_rank,
 )
 from ..kernels.common.rotary import Rotary
 from ..kernels.common.scale import split_scale
 from ..kernels.common.scoring import Scoring
 from ..kernels.common.sequences import Cache, Sequences
-from ..kernels.common.summary import Pattern
+from ..kernels.common.pattern import Pattern
 from ..kernels.common.tables import PageTable
 from ..language.types import ABSENT
 from ..mods.captured_arrays import captured_array
@@ -96,7 +96,7 @@ def packing_launches(call: SizedCall) -> list[Launch]:
     """Return the check of `cu_seqlens`, which must come before any kernel that reads them."""
     if call.spec.queries != "packed":
         return []
-    return [Launch(check_packing, PackingConfig(), packing_check(call), 1)]
+    return [Launch(check_and_rank, PackingConfig(), packing_check(call), 1)]
 
 
 def rotary(call: SizedCall) -> Rotary:

@@ -103,6 +103,7 @@ def schedule(call: SizedCall, config: Specialisation, splits: int, gpu: Gpu) -> 
     rows = check_blocks(tokens * call.group // group, "q", call.layouts[0].shape)
     if config.varlen:
         tiles, keys = rows // config.block_q + call.batch + 1, call.k.layout.shape[1]
+        keys = call.longest_likely(keys) if call.spec.keys == "packed" else keys
     else:
         tiles, keys = ceil_div(rows, config.block_q), call.keys // splits
     if config.lists_tasks:
@@ -113,7 +114,7 @@ def schedule(call: SizedCall, config: Specialisation, splits: int, gpu: Gpu) -> 
     all_kv_heads, section_kv_heads = entries * splits * call.kv_heads, 1
     if config.lists_tasks and call.spec.keys != "packed":  # the longest go first, across heads
         section_kv_heads = all_kv_heads
-    elif config.causal or config.lists_tasks:
+    elif config.causal or config.lists_tasks or config.varlen:
         head_bytes = keys * (config.head_dim + config.head_dim_v) * call.k.layout.item_bytes
         section_kv_heads = section_size(all_kv_heads, head_bytes, gpu.l2_bytes)
     return Schedule(call.kv_heads * group, all_kv_heads * group, section_kv_heads * group, tiles)

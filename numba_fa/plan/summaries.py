@@ -4,7 +4,7 @@ import math
 
 from ..kernels.common.gate import Gate
 from ..kernels.common.mask import Mask
-from ..kernels.common.summary import WORD_KEYS, Summarise, Summary, SummaryConfig, summarise
+from ..kernels.common.summary import WORD_FIELDS, WORD_KEYS, Summarise, Summary, SummaryConfig, link_words, summarise
 from ..kernels.common.tables import Table
 from ..kernels.common.tree import Tree
 from ..language.types import ABSENT
@@ -15,6 +15,8 @@ from ..spec.specialisation import CELL_TOKENS
 from .buffers import Buffer, SizedCall, ceil_div, check_blocks
 from .copies import copy_launch
 from .params import faults, pattern, sequences
+
+_MOST_UNLINKED = 8  # a row of so many words is searched in less time than a launch takes
 
 
 def mask_params(
@@ -52,7 +54,7 @@ def summary_shape(call: SizedCall, transposed: bool = False) -> tuple[int, ...]:
     lengths = min(call.tokens, call.q.layout.shape[1]), call.readable_keys
     rows, columns = reversed(lengths) if transposed else lengths
     heads = call.heads if by_head else min(call.heads, 1)
-    return batch, heads, ceil_div(rows, CELL_TOKENS), ceil_div(columns, WORD_KEYS), 2
+    return batch, heads, ceil_div(rows, CELL_TOKENS), ceil_div(columns, WORD_KEYS), WORD_FIELDS
 
 
 def plan_summary(call: SizedCall, gpu: Gpu) -> list[Launch]:
@@ -93,6 +95,10 @@ def _summary_launches(
     )
     shape = words.layout.shape[:4]
     parts = _summary_params(words), pattern(call, config), sequences(call, config)
-    params = Summarise(*parts, shape[1], shape[2], shape[3], gate)
+    params = Summarise(*parts, shape[0], shape[1], shape[2], shape[3], gate)
     blocks = check_blocks(math.prod(shape), "the mask's summary", shape)
-    return [Launch(summarise, config, params, blocks)] if blocks else []
+    launches = [Launch(summarise, config, params, blocks)] if blocks else []
+    if blocks and shape[3] > _MOST_UNLINKED:
+        rows = math.prod(shape[:3])
+        launches.append(Launch(link_words, config, params, ceil_div(rows, config.threads)))
+    return launches

@@ -51,10 +51,9 @@ class BackwardSpecialisation(Specialisation):
     def refines(self) -> bool:
         """Whether the query pass finds what float32 lost of every lse, and not only of huge ones.
 
-        With a bias that is needed often, because a whole row of a bias may be hugely negative.
         In float32 the lse's rounding would always show.
         """
-        return self.scales_first or self.splits_operands
+        return self.splits_operands
 
     @cached_property
     def gated(self) -> bool:
@@ -78,6 +77,23 @@ class BackwardSpecialisation(Specialisation):
     def applies_cap_slopes(self) -> bool:
         """Whether dS must still be multiplied by the soft cap's derivative."""
         return self.softcapped
+
+    @cached_property
+    def has_varying_slope(self) -> bool:
+        """Whether `score_mod`'s derivative is no constant. It is 1 if the function adds a bias."""
+        derivative = self.score_mod_derivative
+        return derivative is not None and any(map(derivative.uses, range(5)))
+
+    @cached_property
+    def keeps_mod_slopes(self) -> bool:
+        """Whether `score_mod` needs a register for each score until dS is known."""
+        gradients = self.capture_gradients
+        return self.has_varying_slope or (gradients is not None and gradients.uses(0))
+
+    @cached_property
+    def ranks_sequences(self) -> bool:
+        """Whether the longest of any packed sequences go first."""
+        return self.varlen
 
     @cached_property
     def lowest(self) -> Any:
@@ -126,7 +142,7 @@ class BackwardSpecialisation(Specialisation):
     @cached_property
     def registers_needed(self) -> int:
         """The gradients, S, dP and any derivatives of the scores are all in registers at once."""
-        blocks = 1 + self.makes_d_qk * (1 + self.applies_cap_slopes + (self.score_mod is not None))
+        blocks = 1 + self.makes_d_qk * (1 + self.applies_cap_slopes + self.keeps_mod_slopes)
         sums = self.makes_d_qk * self.qk.out_tiles + self.makes_d_ov * self.ov.out_tiles
         if self.splits_operands:  # the terms of P and dS take the place of the values
             sums += (self.makes_d_qk + self.makes_d_ov) * max(
@@ -161,6 +177,11 @@ class Helper(BackwardSpecialisation):
     @cached_property
     def refines(self) -> bool:
         return self.passes_refine
+
+    @cached_property
+    def ranks_sequences(self) -> bool:
+        """These kernels take their tiles in the order of the padded rows, and so cover them all."""
+        return False
 
     @cached_property
     def row_rounds(self) -> int:

@@ -27,6 +27,7 @@ class Features:
     score_mod: Any = None
     score_mod_derivative: Any = None
     capture_gradients: Any = None  # the planner gives this to the pass that adds them up
+    sums_diagonals: bool = False  # that function treats all the scores of a diagonal alike
     sinks: Element | None = None
     dropout: bool = False
     rotary: Element | None = None  # the type of the tables that rotate Q and the new keys

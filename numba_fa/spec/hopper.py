@@ -60,8 +60,8 @@ class HopperSpecialisation(Specialisation):
 
     @cached_property
     def speculative_softmax(self) -> bool:
-        """The softmax speculates unless ALiBi raises the scores or dropout changes the weights."""
-        return self.max_trails and not (self.alibi_slopes or self.dropout)
+        """The softmax speculates unless the scores may keep rising or dropout changes P."""
+        return self.max_trails and not (self.alibi_slopes or self.score_mod or self.dropout)
 
     @cached_property
     def waits_for_output(self) -> bool:
@@ -130,7 +130,7 @@ class HopperSpecialisation(Specialisation):
         well.
         """
         fits = self.registers_needed + 4 * self.query_blocks <= self.registers_available
-        if self.lists_tasks and (self.patterned or self.scales_first):
+        if self.patterned or (self.lists_tasks and self.scales_first):
             return False  # a look-up for each score needs the few registers that are left
         return fits and self.takes_turns
 

@@ -11,8 +11,8 @@ from .features import Features
 from .frozen import frozen
 from .kernel_config import TILE_SIZES, KernelConfig
 
-CELL_TOKENS = 64
-"""A row of a block summary covers this many tokens."""
+CELL_TOKENS, CELL_KEYS = 64, 32
+"""A cell of a block summary covers this many tokens and keys."""
 
 SPARE_REGISTERS = 32
 """A thread needs this many registers besides those of its matrices.
@@ -93,6 +93,16 @@ class Specialisation(Features, Elements):
         return self.block_k // 8
 
     @cached_property
+    def lane_scores(self) -> int:
+        """The number of a block's scores that each lane holds."""
+        return 4 * self.m_tiles * self.key_tiles
+
+    @cached_property
+    def pattern_words(self) -> int:
+        """The number of registers that hold one bit for each of a lane's scores."""
+        return -(-self.lane_scores // 32)
+
+    @cached_property
     def out_tiles(self) -> int:
         """The number of 8-column tiles across a warp's output. `ldmatrix` loads V in pairs."""
         if self.splits_columns:
@@ -150,6 +160,13 @@ class Specialisation(Features, Elements):
         if self.dropout and not self.has_key_range:  # so a lane's weights share random bits
             return math.gcd(self.block_k, 16)
         return self.block_k if self.batch_invariant else 1
+
+    @cached_property
+    def known_alignment(self) -> int:
+        """A power of two that divides the first key of each block, if there is a pattern."""
+        if self.block_alignment > 1 or self.windowed or self.has_key_range:
+            return math.gcd(self.block_alignment, 128)
+        return math.gcd(self.block_k, CELL_KEYS)
 
     @cached_property
     def aligns_rows(self) -> bool:

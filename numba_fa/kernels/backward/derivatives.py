@@ -6,9 +6,11 @@ derivative, dS = P (dP - rowsum(P dP)), needs no other block of the row: that su
 
 from typing import NamedTuple
 
+import numpy as np
+
 from ...language.arithmetic import MINUS_INFINITY, ONE, ZERO, exp2, fma, unroll
 from ...language.declarations import struct
-from ...language.memory import Pointer
+from ...language.memory import Pointer, registers
 from ...language.threads import any_lane, sync_block
 from ...language.types import Real, Registers
 from ...spec.backward import BackwardSpecialisation
@@ -52,6 +54,17 @@ class Derivatives(NamedTuple):
 
     def recompute_weights(self, scores: Registers, block: Block) -> None:
         """Replace S by P = exp(S - lse)."""
+        pattern = registers((2, self.config.pattern_words), np.int32(0))
+        self.look_ahead(pattern, block)
+        self.find_weights(scores, pattern, block)
+
+    def look_ahead(self, pattern: Registers, block: Block) -> None:
+        """Do the part of `recompute_weights` that needs no scores."""
+        corner = self.first_row, block.column
+        self.params.mask.look_ahead(self.config, pattern, block.task, corner)
+
+    def find_weights(self, scores: Registers, pattern: Registers, block: Block) -> None:
+        """Do the rest of `recompute_weights`."""
         config, scoring, task = self.config, self.params.scoring, block.task
         scoring.scale.apply_tanh(config, scores)
         if config.softcapped:
@@ -61,7 +74,7 @@ class Derivatives(NamedTuple):
         scoring.scale.apply_factor(config, scores)
         corner = self.first_row, block.column
         failed = scoring.modify(config, scores, self.mod_slopes, task, corner)
-        self.params.mask.apply(config, scores, task, self.first_row, block.column, failed)
+        self.params.mask.hide(config, scores, pattern, task, corner, failed)
 
         if block.is_rare:
             self._lse_correction().subtract(scores, block)
@@ -86,8 +99,10 @@ class Derivatives(NamedTuple):
             gradient = weight * (gradient - self._note(block, at, DELTA))
             if config.capture_gradients:
                 gradient = gradient if weight else ZERO
-            elif config.score_mod:  # at a hidden score, the derivative may be anything
+            elif config.has_varying_slope:  # at a hidden score, the derivative may be anything
                 gradient = gradient * self.mod_slopes[at] if weight else ZERO
+            elif config.score_mod:
+                gradient *= self.mod_slopes[at]
             gradients[at] = gradient
 
         if config.capture_gradients:

@@ -43,11 +43,14 @@ class Tasks(NamedTuple):
         split = 0
         if config.splits_queries:
             head, split = divide(head, self.step_splits)
-        if config.transposed:  # the first keys have the most queries, so they go first
-            tile = int32(self.schedule.tasks_per_head - 1 - tile)
+        if config.transposed:
             head = int32(head * self.task_heads)
-        if config.varlen:
+        if config.ranks_sequences:
+            batch, tile = self.sequences.packing.find_ranked(config, tile, config.block_q)
+        elif config.varlen:
             batch, tile = self.sequences.packing.find(config, tile, config.block_q, 1)
+        elif config.transposed:  # the first keys have the most queries, so they go first
+            tile = int32(self.schedule.tasks_per_head - 1 - tile)
         first_row = int32(tile * config.block_q)
         row_start, column_start, rows, first, end, diagonal, fault = self.sequences.find(
             config, batch

@@ -19,7 +19,7 @@ class Bias(NamedTuple):
     def add(self, config: Any, scores: Registers, factor: Real, task: Task, corner: Corner) -> None:
         """Replace each score by score * factor + bias. Both paths must round that alike."""
         first_query, first_key = corner
-        is_whole = first_key + config.block_k <= task.sequence.end_key
+        is_whole = task.has_all_keys(config, corner)
         if not config.transposed and (self.has_pairs != 0) & is_whole & (first_key % 2 == 0):
             self._add_pairs(config, scores, factor, task, corner)
             return

@@ -40,8 +40,8 @@ class ForwardParams(NamedTuple):
     listed: Annotated[TaskList, When(TaskList, "lists_tasks")]
 
     def begin(self, config: Specialisation) -> Schedule:
-        """Wait for any list of tasks, and return the schedule. This comes before all else."""
-        if config.lists_tasks:
+        """Wait for any extents or list of tasks, and return the schedule. This comes first."""
+        if config.lists_tasks or config.varlen:
             wait_for_previous_kernel()
         if config.splits_keys:
             let_next_kernel_start()  # the merge kernel starts early, and waits for this one
@@ -73,7 +73,7 @@ class ForwardParams(NamedTuple):
                 splits = self.partials.splits
                 first_partial = batch * splits * self.partials.heads * self.sequences.tokens
             elif config.varlen:
-                batch, tile = self.sequences.packing.find(config, tile, config.block_q, 1)
+                batch, tile = self.sequences.packing.find_ranked(config, tile, config.block_q)
             sequence = self.sequences.find(config, batch)
 
         if config.packs_heads:

@@ -2,16 +2,20 @@
 
 from typing import Annotated, NamedTuple
 
+import numpy as np
+
 from ...language.arithmetic import MINUS_INFINITY, divide, int32, unroll
 from ...language.declarations import device, struct
-from ...language.failures import is_marked, mark_if
+from ...language.failures import is_marked
+from ...language.memory import registers
 from ...language.types import Int32, Registers, When
 from ...spec.features import Features
 from ...spec.specialisation import Specialisation
 from .faults import MASK_MOD, SCORE_MOD, Faults
 from .fragments import column_of, index_of, row_of
-from .summary import HIDES, SHOWS, Pattern, Summary
-from .task import Sequence, Task
+from .pattern import Pattern
+from .summary import HIDES, SHOWS, Summary
+from .task import Corner, Sequence, Task
 from .tree import Tree
 
 
@@ -93,6 +97,34 @@ class Mask(NamedTuple):
         `failed` says that `score_mod` failed for some score. That is reported as a fault, unless
         the score is hidden.
         """
+        bits = registers((2, config.pattern_words), np.int32(0))
+        self.look_ahead(config, bits, task, (first_query, first_key))
+        self.hide(config, scores, bits, task, (first_query, first_key), failed)
+
+    def look_ahead(
+        self, config: Specialisation, bits: Registers, task: Task, corner: Corner
+    ) -> None:
+        """Do the half of `apply` that needs no scores: evaluate any pattern into `bits`."""
+        if config.patterned:
+            first_query, first_key = corner
+            queries = range(first_query, first_query + config.warp_rows)
+            end_key = min(int32(first_key + config.block_k), task.sequence.end_key)
+            for i in unroll(range(bits.size)):
+                bits[i // bits.shape[1], i % bits.shape[1]] = 0
+            if self.summary.find(config, task, HIDES, queries, first_key, end_key) < end_key:
+                self.pattern.evaluate(config, bits, task, corner)
+
+    def hide(
+        self,
+        config: Specialisation,
+        scores: Registers,
+        bits: Registers,
+        task: Task,
+        corner: Corner,
+        failed: bool,
+    ) -> None:
+        """Do the other half of `apply`."""
+        first_query, first_key = corner
         sequence, end_key = task.sequence, int32(first_key + config.block_k)
         queries = range(first_query, first_query + 16 * scores.shape[0])
         hides = end_key > self.end(config, sequence, task.token(config, first_query))
@@ -105,9 +137,9 @@ class Mask(NamedTuple):
         if config.has_tree:
             self.tree.apply(config, scores, task, (first_query, first_key))
         if config.patterned:
-            end_key = min(end_key, sequence.end_key)
-            if self.summary.find(config, task, HIDES, queries, first_key, end_key) < end_key:
-                self._apply_pattern(config, scores, task, first_query, first_key)
+            self.pattern.hide(scores, bits)
+        if config.mask_mod and self.pattern.mark_failures(config, scores, bits, task, corner):
+            self._report_marks(MASK_MOD, scores, task, first_query)
         if config.score_mod and failed:
             self._report_marks(SCORE_MOD, scores, task, first_query)
 
@@ -133,32 +165,6 @@ class Mask(NamedTuple):
                     for c in range(2):
                         if (8 * n + c >= end) | (config.masks_start & (8 * n + c < start)):
                             scores[m, n, r, c] = MINUS_INFINITY
-
-    def _apply_pattern(
-        self,
-        config: Specialisation,
-        scores: Registers,
-        task: Task,
-        first_query: int,
-        first_key: int,
-    ) -> None:
-        any_failed = False
-        for m in unroll(range(scores.shape[0])):
-            for n in unroll(range(scores.shape[1])):
-                for i in unroll(range(4)):
-                    r, c = i // 2, i % 2
-                    query, key = first_query + row_of(m, r), first_key + column_of(n, c)
-                    place = task.locate(config, query, key)
-                    shown, failed = self.pattern.shows(config, task.batch, *place)
-                    score = scores[m, n, r, c]
-                    if not shown:
-                        scores[m, n, r, c] = MINUS_INFINITY
-                    if config.mask_mod:
-                        failed &= score != MINUS_INFINITY
-                        scores[m, n, r, c] = mark_if(failed, MASK_MOD, scores[m, n, r, c])
-                        any_failed |= failed
-        if config.mask_mod and any_failed:
-            self._report_marks(MASK_MOD, scores, task, first_query)
 
     def _report_marks(self, fault: int, scores: Registers, task: Task, first_query: int) -> None:
         """Report `fault` if a failed function's mark remains in a row that exists."""

@@ -2,7 +2,8 @@
 
 If `cu_seqlens` decrease or leave their array, two sequences could share one row, and another row
 could belong to none. So a small kernel first turns them into *extents* that cover each row once.
-All other kernels read the extents.
+All other kernels read the extents. It also *ranks* the sequences by length, so that the long tasks
+can start first.
 """
 
 from dataclasses import dataclass
@@ -10,17 +11,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...language.arithmetic import int32, no_unroll
+from ...language.arithmetic import divide, int32, no_unroll
 from ...language.declarations import device, struct
 from ...language.memory import Pointer, ptr
 from ...language.threads import any_lane, shared_memory, sync_block, thread_index
 from ...language.types import Int32, Int32Pointer
+from ...ptx.overlap import let_next_kernel_start
 from ...spec.features import Features
 from .faults import CU_SEQLENS_K, CU_SEQLENS_Q, MAX_SEQLEN_K, MAX_SEQLEN_Q, NO_FAULT, Faults
 from .tables import Integers
 
 # An extent holds a sequence's start and length in Q, its start and length in K, and its fault.
-_Q, _K, _FAULT, EXTENT_WORDS = 0, 2, 4, 5
+# The nth extent also holds the sequence of rank n, and its starts if all lay in the order of rank.
+_Q, _K, _FAULT, _RANKED, _RANKED_Q, _RANKED_K, EXTENT_WORDS = 0, 2, 4, 5, 6, 7, 8
+
+_RANKED_TOGETHER = 128  # a sort of more sequences would take longer than it could save
 
 
 @struct
@@ -58,14 +63,26 @@ class Packing(NamedTuple):
         Sequence b gets the numbers from start // rows + spare * b on. That is at least `spare` more
         than it has whole groups, and needs no sum over the other sequences' lengths.
         """
+        return self._search(_K if config.transposed else _Q, number, rows, spare)
+
+    def find_ranked(self, config: Features, number: int, rows: int) -> tuple[int, int]:
+        """Do what `find` does with one spare, but give the longer tasks the higher numbers."""
+        rank, tile = self._search(_RANKED_K if config.transposed else _RANKED_Q, number, rows, 1)
+        batch = int32(int(self.extent(rank)[_RANKED]))
+        if config.transposed:  # the first keys have the most queries
+            last, _ = divide(max(self.rows(config, batch)[1] - 1, 0), rows)
+            tile = int32(last - tile if tile <= last else tile)
+        return batch, tile
+
+    def _search(self, word: int, number: int, rows: int, spare: int) -> tuple[int, int]:
         low, high = int32(0), self.batch_size
         while low < high:
             middle = int32(high - (high - low) // 2)
-            if self.rows(config, middle)[0] // rows + spare * middle <= number:
+            if int(self.extent(middle)[word]) // rows + spare * middle <= number:
                 low = middle
             else:
                 high = int32(middle - 1)
-        return low, int32(number - spare * low - self.rows(config, low)[0] // rows)
+        return low, int32(number - spare * low - int(self.extent(low)[word]) // rows)
 
 
 @struct
@@ -140,9 +157,32 @@ def own_sequences(config: PackingConfig, sequences: int) -> range:
     return range(thread_index(), int32(sequences), int32(config.threads))
 
 
+def check_and_rank(config: PackingConfig, work: PackingCheck) -> None:
+    """Write every sequence's extent and rank. One block runs."""
+    let_next_kernel_start()
+    check_packing(config, work)
+    sync_block()  # all extents have been written
+    for batch in no_unroll(own_sequences(config, work.packing.batch_size + 1)):
+        _rank(work.packing, batch)
+
+
+@device
+def _rank(packing: Packing, batch: int) -> None:
+    """Place a sequence after all its neighbours that are shorter."""
+    first = int32(batch // _RANKED_TOGETHER * _RANKED_TOGETHER)
+    own = int(packing.extent(batch)[_Q + 1]) + int(packing.extent(batch)[_K + 1])
+    rank, q_start, k_start = first, int(packing.extent(first)[_Q]), int(packing.extent(first)[_K])
+    for other in range(first, int32(min(first + _RANKED_TOGETHER, packing.batch_size + 1))):
+        tokens, keys = int(packing.extent(other)[_Q + 1]), int(packing.extent(other)[_K + 1])
+        if tokens + keys < own + (other < batch):
+            rank, q_start, k_start = int32(rank + 1), int32(q_start + tokens), int32(k_start + keys)
+    words = packing.extent(rank)
+    words[_RANKED], words[_RANKED_Q], words[_RANKED_K] = batch, q_start, k_start
+
+
 @device
 def check_packing(config: PackingConfig, work: PackingCheck) -> None:
-    """Write every sequence's extent. One block runs."""
+    """Write every sequence's extent, in a kernel of one block."""
     packing, size = work.packing, work.packing.batch_size
     are_in_order, q_taken, k_taken = _are_all_in_order(config, work), int32(0), int32(0)
     for batch in no_unroll(own_sequences(config, size + 1)):

@@ -75,9 +75,11 @@ class Scoring(NamedTuple):
             self.bias.add(config, scores, self.scale.outer_factor(config), task, corner)
         if config.alibi_slopes:
             self._add_alibi(config, config.alibi_slopes, scores, task, corner)
-        if config.score_mod:
-            return self._apply_score_mod(config, scores, derivatives, task, corner)
-        return False
+        if not config.score_mod:
+            return False
+        if task.has_all_keys(config, corner) & (corner[0] + config.warp_rows <= task.queries()):
+            return self._apply_score_mod(config, scores, derivatives, task, corner, True)
+        return self._apply_score_mod(config, scores, derivatives, task, corner, False)
 
     def _add_alibi(
         self,
@@ -115,6 +117,7 @@ class Scoring(NamedTuple):
         derivatives: Registers,
         task: Task,
         corner: Corner,
+        is_whole: bool,
     ) -> bool:
         """Call `score_mod` on each score. Return whether any call failed."""
         any_failed = False
@@ -122,7 +125,7 @@ class Scoring(NamedTuple):
         for i in unroll(range(scores.size)):
             m, n, r, c = at = index_of(scores, i)
             query, key = first_query + row_of(m, r), first_key + column_of(n, c)
-            head, token, key = task.locate(config, query, key)
+            head, token, key = task.place(config, query, key, is_whole, is_whole)
             given, place = scores[at], (batch, head, token, key)
             score, failed = config.score_mod(self.captured, given, *place)
             if config.score_mod_derivative:

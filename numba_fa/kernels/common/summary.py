@@ -2,6 +2,7 @@
 
 The scores are cut into *cells* of 64 tokens by 32 keys. A cell has a bit that says whether the
 pattern shows any of its scores, and one that says whether it hides any. A word holds 32 cells.
+Each word also links to a later one, so that a search can skip a run of words that show nothing.
 """
 
 from dataclasses import dataclass
@@ -15,41 +16,19 @@ from ...language.memory import Pointer, ptr
 from ...language.threads import any_lane, block_index, shared_memory, sync_block, thread_index
 from ...language.types import Int32, Int32Pointer, Int64, When
 from ...spec.features import Features
-from ...spec.specialisation import CELL_TOKENS, Specialisation
-from .captures import MaskCaptures
+from ...spec.specialisation import CELL_KEYS, CELL_TOKENS, Specialisation
 from .gate import Gate
+from .pattern import Pattern
 from .sequences import Sequences
-from .tables import Table
 from .task import Task
 
-CELL_KEYS = 32
 WORD_KEYS = 32 * CELL_KEYS
-SHOWS, HIDES = 0, 1
-
-
-@struct
-class Pattern(NamedTuple):
-    """The pattern combines the user's `mask` and `mask_mod`."""
-
-    mask: Annotated[Table, When(Table, "has_mask")]
-    captured: Annotated[MaskCaptures, When(MaskCaptures, "mask_mod")]
-
-    def shows(
-        self, config: Features, batch: int, head: int, token: int, key: int
-    ) -> tuple[bool, bool]:
-        """Return whether a score is shown, and whether `mask_mod` failed where `mask` shows it."""
-        shown, failed = True, False
-        if config.has_mask:
-            shown &= bool(self.mask.at(batch, head, token, key)[0])
-        if config.mask_mod:
-            kept, failed = config.mask_mod(self.captured, int32(batch), int32(head), token, key)
-            shown, failed = shown & kept, shown & failed
-        return shown, failed
+SHOWS, HIDES, LINK, WORD_FIELDS = 0, 1, 2, 3
 
 
 @struct
 class Summary(NamedTuple):
-    """The axes are [batch, head, row of cells, word, SHOWS or HIDES].
+    """The axes are [batch, head, row of cells, word, `SHOWS`, `HIDES` or `LINK`].
 
     The batch and head axes may be broadcast.
     """
@@ -61,7 +40,7 @@ class Summary(NamedTuple):
 
     def at(self, batch: int, head: int, row: int, word: int) -> Pointer:
         offset = batch * self.batch_stride + head * self.head_stride + row * self.row_stride
-        return ptr(self.words, offset + 2 * word)
+        return ptr(self.words, offset + WORD_FIELDS * word)
 
     def find(
         self, config: Specialisation, task: Task, what: int, queries: range, key: int, end: int
@@ -76,15 +55,16 @@ class Summary(NamedTuple):
         found, bits = int32(key), int32(0)
         while found < end and not bits:
             word, place = divide(found, WORD_KEYS)
+            link = int32(2**31 - 1 if what == SHOWS else word + 1)
             for member in range(task.group.value if config.packs_heads and self.head_stride else 1):
                 for i in unroll(range(config.summary_rows)):
                     row = min(int32(first_row + i), last_row)
-                    bits = int32(
-                        bits | int(self.at(task.batch, task.head + member, row, word)[what])
-                    )
+                    fields = self.at(task.batch, task.head + member, row, word)
+                    bits = int32(bits | int(fields[what]))
+                    link = min(link, int32(int(fields[LINK]))) if what == SHOWS else link
             bits = int32(bits & -1 << place // CELL_KEYS)
-            cell = lowest_bit(bits) if bits else 32
-            found = max(found, int32(word * WORD_KEYS + cell * CELL_KEYS))
+            cell = 32 * word + lowest_bit(bits) if bits else 32 * link
+            found = max(found, int32(cell * CELL_KEYS))
         return found
 
 
@@ -104,6 +84,7 @@ class Summarise(NamedTuple):
     summary: Summary
     pattern: Pattern
     sequences: Sequences
+    batch: Int32
     heads: Int32
     rows: Int32
     words: Int32
@@ -111,7 +92,7 @@ class Summarise(NamedTuple):
 
 
 def summarise(config: SummaryConfig, work: Summarise) -> None:
-    """Write one pair of words per block. A warp takes a cell at a time, and a lane one key."""
+    """Write one word per block. A warp takes a cell at a time, and a lane one key."""
     if config.gated and work.gate.is_shut():
         return
     number, word = divide(block_index(), work.words)
@@ -143,3 +124,18 @@ def summarise(config: SummaryConfig, work: Summarise) -> None:
         for warp in range(warps):
             bits |= int(pairs[2 * warp + thread_index()])
         work.summary.at(batch, head, row, word)[thread_index()] = bits
+    if thread_index() == LINK:
+        work.summary.at(batch, head, row, word)[LINK] = word + 1
+
+
+def link_words(config: SummaryConfig, work: Summarise) -> None:
+    """Link each word to the next one that shows anything. A thread takes a row."""
+    number, row = divide(block_index() * config.threads + thread_index(), work.rows)
+    batch, head = divide(number, work.heads)
+    if batch >= work.batch or (config.gated and work.gate.is_shut()):
+        return
+    link = work.words
+    for word in range(work.words - 1, -1, -1):
+        fields = work.summary.at(batch, head, row, word)
+        fields[LINK] = link
+        link = int32(word if fields[SHOWS] else link)

@@ -72,10 +72,24 @@ class Task(NamedTuple):
             return int32(self.head + member), token
         return int32(self.head), query
 
+    def has_all_keys(self, config: Specialisation, corner: Corner) -> bool:
+        """Return whether all keys of the block at `corner` exist."""
+        return corner[1] + config.block_k <= self.sequence.end_key
+
     def locate(self, config: Specialisation, query: int, key: int) -> tuple[int, int, int]:
         """Return a score's head, token and key as the user counts them, clamped into range."""
+        return self.place(config, query, key, False, False)
+
+    def place(
+        self, config: Specialisation, query: int, key: int, has_query: bool, has_key: bool
+    ) -> tuple[int, int, int]:
+        """Do what `locate` does, but leave out the clamp of an index that is known to exist.
+
+        The indices of a lane's scores then differ by constants, and so can their addresses.
+        """
         head, token = self.head_and_token(config, query)
-        key = min(int32(key), int32(self.sequence.end_key - 1))
+        token = int32(query) if has_query and not config.packs_heads else token
+        key = int32(key) if has_key else min(int32(key), int32(self.sequence.end_key - 1))
         return (head, key, token) if config.transposed else (head, token, key)
 
     def keys(self) -> Span:

@@ -213,8 +213,10 @@ def _find_weights(
     if config.receives_weights:
         pipelines.weights.receive(p)
     else:
+        pattern = registers((2, config.pattern_words), np.int32(0))
+        derivatives.look_ahead(pattern, block)
         _wait_for(p, config.makes_d_qk)
-        derivatives.recompute_weights(p, block)
+        derivatives.find_weights(p, pattern, block)
         pin_accumulator(p)
     if config.sends_weights:
         pipelines.weights.send(p, derivatives)

@@ -87,6 +87,7 @@ def _attend(
     p = registers((config.weight_blocks, 4), np.uint32(0))
     scores = registers((1, config.key_tiles, 2, 2), ZERO)
     acc = registers((1, config.out_tiles, 2, 2), ZERO)
+    pattern = registers((2, config.pattern_words), np.int32(0))
     scoring = params.scoring.for_task(config, task)
     softmax = OnlineSoftmax(
         config,
@@ -115,11 +116,12 @@ def _attend(
         start_scores(config, scores, q, q_tile, feed.k.acquire())  # S = Q K^T
         turns.pass_on()
         following = blocks.after(key)
+        params.mask.look_ahead(config, pattern, task, (warp_query, key))
         wait_for_products(scores, acc, p)
         feed.release_step(key == key_start, following >= key_end)
 
         failed = scoring.apply(config, scores, task, warp_query, key)
-        params.mask.apply(config, scores, task, warp_query, key, failed)
+        params.mask.hide(config, scores, pattern, task, (warp_query, key), failed)
         if key == key_start:
             softmax.guess_max(scores, limits)
         if not softmax.try_weights(scores, p, limits):  # if the old m is too small, update it

@@ -69,8 +69,7 @@ class Hopper(Family):
             yield Tiles(128, 64, 8)
 
     def backward_tiles(self, problem: Problem, gpu: Gpu) -> Iterator[Tiles]:
-        # A look-up for each score would spill.
-        if problem.widest <= 64 and not problem.features.scales_first:
+        if problem.widest <= 64:
             yield from (Tiles(128, 128, 8), Tiles(128, 96, 8))
         yield from (Tiles(128, columns, 8) for columns in (64, 48, 32))
         if problem.widest <= WIDEST_SUM and (

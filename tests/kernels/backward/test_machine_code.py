@@ -113,7 +113,7 @@ def test_a_learned_table_takes_one_addition_for_each_score(module, gpu):
     features = Features(
         score_mod=function,
         score_mod_derivative=derivative_of(function),
-        capture_gradients=gradients_of(function, (0,), "float32"),
+        capture_gradients=gradients_of(function, (0,), "float32")[0],
     )
     config, instructions, compiled = build(module, gpu, 64, features, False, 1)
     assert not re.findall(r"C75\d\d.*", compiled.log)

@@ -124,6 +124,7 @@ def _array_item(real: Any, view: _View, index: Any, loads: bool = True) -> Plan:
     result = _View(view.element.name, view.ndim - used)
     if used == view.ndim:
         result = _read_as(view.element, real)
+    address_type = ir.IntType(8 * view.element.itemsize).as_pointer(_GLOBAL_MEMORY)
 
     def unpack(builder: Any, array: Any, given: Any) -> Any:
         indices = cgutils.unpack_tuple(builder, given, used) if is_tuple else [given]
@@ -144,10 +145,16 @@ def _array_item(real: Any, view: _View, index: Any, loads: bool = True) -> Plan:
             last = builder.sub(size, _I32(1))  # an empty array's strides are all 0
             clamped = ptx(builder, "min.u32", _from_start(builder, each, size), last)
             steps = builder.select(is_unchecked, builder.trunc(each, _I32), clamped)
-            data = ptx(builder, "mad.lo.s64", stride, builder.zext(steps, _I64), data)
+            row, data = data, ptx(builder, "mad.lo.s64", stride, builder.zext(steps, _I64), data)
         if used < view.ndim:
             return _pack(builder, data, shape[used:], strides[used:], is_unchecked)
-        return _load(builder, data, view.element, context.get_value_type(result)) if loads else data
+        pointer = builder.inttoptr(data, address_type)
+        if used:  # along a contiguous row, LLVM can move an index's constant into the instruction
+            start, steps = builder.inttoptr(row, address_type), builder.trunc(indices[-1], _I32)
+            pointer = builder.select(is_unchecked, builder.gep(start, [steps], True), pointer)
+        if not loads:
+            return builder.ptrtoint(pointer, _I64)
+        return _load(builder, pointer, view.element, context.get_value_type(result))
 
     return Plan(result, [view, types.Tuple(kinds) if is_tuple else kinds[0]], generate, fails)
 
@@ -171,9 +178,8 @@ def _read_as(element: np.dtype[Any], real: Any) -> Any:
     return types.boolean if element.kind == "b" else real
 
 
-def _load(builder: Any, data: Any, element: np.dtype[Any], result: Any) -> Any:
+def _load(builder: Any, pointer: Any, element: np.dtype[Any], result: Any) -> Any:
     stored = ir.IntType(8 * element.itemsize)
-    pointer = builder.inttoptr(data, stored.as_pointer(_GLOBAL_MEMORY))
     bits = builder.load(pointer, align=element.itemsize)
     # Lets the compiler merge equal loads, whatever the kernel stores between them.
     bits.set_metadata("invariant.load", builder.module.add_metadata([]))
