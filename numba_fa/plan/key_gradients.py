@@ -12,7 +12,6 @@ from ..kernels.backward.key_sums import (
     finish_key_gradients,
 )
 from ..kernels.backward.params import Parts
-from ..kernels.common.splitting import SPLIT_WAVES
 from ..spec.backward import BackwardSpecialisation
 from ..spec.element import Element
 from ..spec.gpu import Gpu
@@ -27,6 +26,7 @@ _TASK_TIME = 64  # to start a task and to end it
 _FINISH_TIME = 192  # for one more launch
 _PARTS_TIME = 300  # to write and read the parts of as many tasks as the GPU runs at once
 _MOST_SPLITS = 64
+_MOST_WAVES = 6  # the split tasks fill the GPU at most so many times, which bounds their parts
 
 
 class QuerySplits(NamedTuple):
@@ -56,7 +56,7 @@ def query_splits(
         return max(longest, ceil_div(tasks * splits.total, room) * typical) + parts
 
     steps = ceil_div(group * queries[1], config.block_k)
-    most = min(SPLIT_WAVES * room // tasks, steps, _MOST_SPLITS)
+    most = min(_MOST_WAVES * room // tasks, steps, _MOST_SPLITS)
     choices = (QuerySplits(math.gcd(n, group), n // math.gcd(n, group)) for n in range(1, most + 1))
     # A walk that skips blocks cannot take turns with another.
     allowed = (x for x in choices if x.steps == 1 or not config.patterned)

@@ -49,7 +49,14 @@ def sharing_pays(call: SizedCall, config: Specialisation, gpu: Gpu) -> bool:
     plain = batch * call.heads * ceil_div(tokens, config.block_q)
     packed = batch * call.kv_heads * ceil_div(tokens * call.group, config.block_q)
     splits = _even_splits(call, packed, min(tokens * call.group, config.block_q), keys, room)
-    return ceil_div(packed * splits, room) < _LEAST_GAIN * splits * ceil_div(plain, room)
+    waves = _waves(call, config, packed * splits, gpu)
+    return waves < _LEAST_GAIN * splits * _waves(call, config, plain, gpu)
+
+
+def _waves(call: SizedCall, config: Specialisation, tasks: int, gpu: Gpu) -> int:
+    """Return how often the tasks fill the GPU. A short causal task and a long one count as one."""
+    is_paired = config.triangular and _seen_keys(call) == call.keys <= call.tokens
+    return ceil_div(tasks, room_for(config, gpu) * (1 + is_paired))
 
 
 def quickest_tiles(call: SizedCall, configs: Sequence[Specialisation], gpu: Gpu) -> Specialisation:
@@ -58,9 +65,8 @@ def quickest_tiles(call: SizedCall, configs: Sequence[Specialisation], gpu: Gpu)
 
     def scores(config: Specialisation) -> int:
         tasks = call.batch * call.heads * ceil_div(call.tokens, config.block_q)
-        is_paired = config.triangular and keys == call.keys <= call.tokens
-        waves = ceil_div(tasks, room_for(config, gpu) * (1 + is_paired))
-        return waves * config.block_q * (round_up(keys, config.block_k) + _KEYS_PER_TASK)
+        length = round_up(keys, config.block_k) + _KEYS_PER_TASK
+        return _waves(call, config, tasks, gpu) * config.block_q * length
 
     # Shorter steps are slower, and so pay only where one of them takes all the keys.
     others = [x for x in configs[1:] if x.block_k >= min(keys, _FULL_STEP)]

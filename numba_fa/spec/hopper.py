@@ -90,9 +90,12 @@ class HopperSpecialisation(Specialisation):
     # ---- Registers ----
 
     @cached_property
+    def _producer_looks_up(self) -> bool:
+        return self.dynamic_schedule or self.per_task_key_range
+
+    @cached_property
     def _register_shares(self) -> tuple[int, int]:
-        looks_up = self.dynamic_schedule or self.per_task_key_range
-        shares = _REGISTERS_WITH_LOOKUPS if looks_up else _REGISTERS
+        shares = _REGISTERS_WITH_LOOKUPS if self._producer_looks_up else _REGISTERS
         if self.converts or self.lists_tasks:
             shares = _REGISTERS_TO_CONVERT if self.converts else _REGISTERS_TO_GATHER
         return shares.get(self.groups, (0, 0))
@@ -341,6 +344,11 @@ class HopperBackward(BackwardSpecialisation, HopperSpecialisation):
         """The size of a stage of what the warpgroups hand each other: dS, or P in float32."""
         weights = self.block_q * self.block_k * 4 // self.operand.bytes
         return weights if self.shares_weights else self.ds_values
+
+    @cached_property
+    def _producer_looks_up(self) -> bool:
+        """The consumers have more use for the registers that a summary's search would take."""
+        return self.per_task_key_range
 
     @cached_property
     def moves_registers(self) -> bool:

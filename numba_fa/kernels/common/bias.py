@@ -23,11 +23,26 @@ class Bias(NamedTuple):
         if not config.transposed and (self.has_pairs != 0) & is_whole & (first_key % 2 == 0):
             self._add_pairs(config, scores, factor, task, corner)
             return
+        if config.transposed and (self.has_pairs != 0) & task.has_all_scores(config, corner):
+            self._add_transposed(config, scores, factor, task, corner)
+            return
         for i in unroll(range(scores.size)):
             m, n, r, c = at = index_of(scores, i)
             place = task.locate(config, first_query + row_of(m, r), first_key + column_of(n, c))
             bias = self.table.number(config.bias, int32(task.batch), *place)
             scores[at] = fma(scores[at], factor, config.real(bias))
+
+    def _add_transposed(
+        self, config: Any, scores: Registers, factor: Real, task: Task, corner: Corner
+    ) -> None:
+        """A column is a query here, and all the lane's values in it lie near one address."""
+        key, token = corner[0] + row_of(0, 0), corner[1] + column_of(0, 0)
+        first = self.table.at(task.batch, task.head, token, key)
+        for i in unroll(range(scores.size)):
+            m, n, r, c = at = index_of(scores, i)
+            row = reinterpret(ptr(first, (8 * n + c) * self.table.token_stride), config.bias.storage)
+            bias = config.real(config.bias.widen(row[16 * m + 8 * r]))
+            scores[at] = pinned(fma(scores[at], factor, bias))
 
     def _add_pairs(
         self, config: Any, scores: Registers, factor: Real, task: Task, corner: Corner

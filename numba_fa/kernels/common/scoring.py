@@ -77,7 +77,7 @@ class Scoring(NamedTuple):
             self._add_alibi(config, config.alibi_slopes, scores, task, corner)
         if not config.score_mod:
             return False
-        if task.has_all_keys(config, corner) & (corner[0] + config.warp_rows <= task.queries()):
+        if task.has_all_scores(config, corner):
             return self._apply_score_mod(config, scores, derivatives, task, corner, True)
         return self._apply_score_mod(config, scores, derivatives, task, corner, False)
 
@@ -121,10 +121,11 @@ class Scoring(NamedTuple):
     ) -> bool:
         """Call `score_mod` on each score. Return whether any call failed."""
         any_failed = False
-        batch, (first_query, first_key) = int32(task.batch), corner
+        batch = int32(task.batch)
+        first_query, first_key = int32(corner[0] + row_of(0, 0)), int32(corner[1] + column_of(0, 0))
         for i in unroll(range(scores.size)):
             m, n, r, c = at = index_of(scores, i)
-            query, key = first_query + row_of(m, r), first_key + column_of(n, c)
+            query, key = int32(first_query + (16 * m + 8 * r)), int32(first_key + (8 * n + c))
             head, token, key = task.place(config, query, key, is_whole, is_whole)
             given, place = scores[at], (batch, head, token, key)
             score, failed = config.score_mod(self.captured, given, *place)

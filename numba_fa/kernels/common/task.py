@@ -76,6 +76,10 @@ class Task(NamedTuple):
         """Return whether all keys of the block at `corner` exist."""
         return corner[1] + config.block_k <= self.sequence.end_key
 
+    def has_all_scores(self, config: Specialisation, corner: Corner) -> bool:
+        """Return whether all of the warp's queries exist too."""
+        return self.has_all_keys(config, corner) & (corner[0] + config.warp_rows <= self.queries())
+
     def locate(self, config: Specialisation, query: int, key: int) -> tuple[int, int, int]:
         """Return a score's head, token and key as the user counts them, clamped into range."""
         return self.place(config, query, key, False, False)
