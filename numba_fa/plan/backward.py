@@ -36,6 +36,7 @@ from .params import packing_launches, scoring, sequences
 from .passes import plan_passes
 from .results import lse_shape
 from .summaries import mask_params
+from .tiles import for_short_sequences
 
 _LOADED, _GRADIENTS = ("q", "k", "v", "dout"), ("dq", "dk", "dv")
 _TYPICAL_SKEW = 2  # a typical task's sequence is about so many times as long as the mean
@@ -56,13 +57,13 @@ def plan_backward(call: SizedCall, gpu: Gpu) -> list[Launch]:
 
 
 def _choose_passes(call: SizedCall, gpu: Gpu) -> tuple[BackwardSpecialisation, ...]:
-    dims = call.head_dim, call.head_dim_v
-    passes = _passes(call.spec, gpu, dims, not call.spec.deterministic)
+    spec, dims = for_short_sequences(call, gpu), (call.head_dim, call.head_dim_v)
+    passes = _passes(spec, gpu, dims, not spec.deterministic)
     last = passes[-1]
     fewest_keys = FAMILIES[last.kernel].fewest_blocks_to_add * passes[last.follows_gate].block_q
-    fewest_keys //= 1 + last.dropout  # a second pass would draw all random bits again
+    fewest_keys //= 1 + (last.dropout or last.scales_first)  # a second pass would repeat those
     if last.follows_gate and _keys_per_query(call) < fewest_keys:
-        return _passes(call.spec, gpu, dims, False)
+        return _passes(spec, gpu, dims, False)
     return passes
 
 

@@ -25,7 +25,7 @@ from .merge import merge_config, merge_splits_launch
 from .params import packing_launches, rotary, scoring, sequences
 from .splits import count_splits, partials, quickest_tiles, schedule, sharing_pays, task_list
 from .summaries import mask_params
-from .tiles import specialise
+from .tiles import for_short_sequences, specialise
 
 FEW_TOKENS = 16
 """With no more queries in a sequence than this, a call counts as decoding."""
@@ -151,7 +151,7 @@ def _decoding_rows(call: SizedCall, tokens: int) -> int:
 
 
 def _config_for_arrays(call: SizedCall, gpu: Gpu, rows: int, shares: bool) -> Specialisation:
-    spec, features = call.spec, call.spec.features
+    spec, features = call.spec if rows else for_short_sequences(call, gpu), call.spec.features
     has_ranges = features.has_key_range and not call.scalars.num_splits
     lists = shares and (features.varlen or features.cached or has_ranges)
     problem = gpu, call.head_dim, call.head_dim_v, rows, shares, lists

@@ -23,11 +23,11 @@ from ..kernels.common.packing import (
     Starts,
     check_and_rank,
 )
+from ..kernels.common.pattern import Pattern
 from ..kernels.common.rotary import Rotary
 from ..kernels.common.scale import split_scale
 from ..kernels.common.scoring import Scoring
 from ..kernels.common.sequences import Cache, Sequences
-from ..kernels.common.pattern import Pattern
 from ..kernels.common.tables import PageTable
 from ..language.types import ABSENT
 from ..mods.captured_arrays import captured_array

@@ -4,7 +4,15 @@ import math
 
 from ..kernels.common.gate import Gate
 from ..kernels.common.mask import Mask
-from ..kernels.common.summary import WORD_FIELDS, WORD_KEYS, Summarise, Summary, SummaryConfig, link_words, summarise
+from ..kernels.common.summary import (
+    WORD_FIELDS,
+    WORD_KEYS,
+    Summarise,
+    Summary,
+    SummaryConfig,
+    link_words,
+    summarise,
+)
 from ..kernels.common.tables import Table
 from ..kernels.common.tree import Tree
 from ..language.types import ABSENT

@@ -3,11 +3,32 @@
 from contextlib import suppress
 from dataclasses import replace
 
+from ..spec.call import Spec
 from ..spec.gpu import Gpu
 from ..spec.kernel_config import KernelConfig, switches_of
 from ..spec.specialisation import Specialisation
+from .buffers import SizedCall
 from .families import FAMILIES
 from .families.family import Family, Problem, Tiles
+
+_SHORT = 64  # tokens, and also columns
+_MANY_SHORT = 128  # heads of sequences; fewer are not worth another kernel
+_SHORT_CONFIG = KernelConfig("mma", block_q=_SHORT, block_k=_SHORT)
+
+
+def for_short_sequences(call: SizedCall, gpu: Gpu) -> Spec:
+    """Return the call's spec, with small tiles if it has many short sequences of narrow heads.
+
+    Such a task is mostly waiting, and "mma" runs many of them at once on each multiprocessor.
+    """
+    spec, longest = call.spec, max(call.q.layout.shape[1], call.k.layout.shape[1])
+    if spec.queries == "packed":  # the host knows only the mean
+        longest = 4 * longest // max(3 * call.batch, 1)
+    if max(longest, call.head_dim, call.head_dim_v) > _SHORT or spec.config != KernelConfig():
+        return spec
+    is_plain = spec.kv_element.bytes == 2 and not spec.features.cached
+    suits = is_plain and call.batch * call.heads >= _MANY_SHORT and gpu.capability >= (8, 0)
+    return replace(spec, config=_SHORT_CONFIG) if suits else spec
 
 
 def specialise(config: KernelConfig, gpu: Gpu, problem: Problem) -> Specialisation:

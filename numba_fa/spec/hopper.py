@@ -18,6 +18,7 @@ _SHARED_BYTES = 227 * 1024  # every sm_90 GPU has so many for a block
 _MOST_STAGES = 4
 # At most there are two barriers for each stage of five pipelines, two tasks, and two task numbers.
 _CONTROL_BYTES = 16 * (2 + 3 * _MOST_STAGES + 1) + 2 * 64 + 16
+STEP_WORDS = 3  # a stage that announces a step has so many more
 
 # This maps the number of consumer warpgroups to the registers of a producer and a consumer thread.
 _REGISTERS = {2: (24, 240), 3: (32, 160), 4: (32, 112)}
@@ -86,6 +87,14 @@ class HopperSpecialisation(Specialisation):
     def has_one_producer(self) -> bool:
         """Whether the producer is a single thread, with nothing to gather or transpose."""
         return self.maps_queries and not self.multiplies_float8
+
+    @cached_property
+    def announces_steps(self) -> bool:
+        """Whether only the producer searches the summary.
+
+        That needs one thread that sends all of K, and consumers that all receive it.
+        """
+        return self.patterned and self.maps_keys and not (self.paged or self.splits_columns)
 
     # ---- Registers ----
 
@@ -178,7 +187,7 @@ class HopperSpecialisation(Specialisation):
 
     @cached_property
     def shared_bytes(self) -> int:
-        return self.control_offset + _CONTROL_BYTES
+        return self.control_offset + self._control_bytes
 
     @cached_property
     def control_offset(self) -> int:
@@ -195,8 +204,12 @@ class HopperSpecialisation(Specialisation):
         """Whether a task says which of several splits it is."""
         return self.splits_keys
 
+    @cached_property
+    def _control_bytes(self) -> int:
+        return _CONTROL_BYTES + 4 * STEP_WORDS * (2 + _MOST_STAGES) * self.announces_steps
+
     def _fits(self, q_stages: int, stages: int) -> bool:
-        return self._tile_bytes(q_stages, stages) + _CONTROL_BYTES <= _SHARED_BYTES
+        return self._tile_bytes(q_stages, stages) + self._control_bytes <= _SHARED_BYTES
 
     def _tile_bytes(self, q_stages: int, stages: int) -> int:
         k_and_v = self.k_values + self.v_values * (not self.shares_kv) + self.transposed_values
@@ -349,6 +362,10 @@ class HopperBackward(BackwardSpecialisation, HopperSpecialisation):
     def _producer_looks_up(self) -> bool:
         """The consumers have more use for the registers that a summary's search would take."""
         return self.per_task_key_range
+
+    @cached_property
+    def announces_steps(self) -> bool:
+        return self.patterned
 
     @cached_property
     def moves_registers(self) -> bool:

@@ -12,8 +12,9 @@ from ...ptx.ampere import cp_async
 from ...ptx.chunks import Chunk
 from ...spec.ampere import AmpereBackward
 from ..backward.params import BackwardParams
-from ..backward.tasks import Step, Walk, held_span
+from ..backward.tasks import Walk, held_span
 from ..common.shared_tiles import SharedTile, shared_tile
+from ..common.task import Step
 
 
 class Tiles(NamedTuple):

@@ -60,7 +60,9 @@ class CaptureSums(NamedTuple):
         lane, sequence = thread_index() % 32, task.sequence
         for first in unroll(range(-1, ds.shape[1] + 1, 4)):
             total = _diagonal_sum(ds, m, first)
-            for i in unroll(range(1, 4)):  # a row's four lanes have the same sums, so each takes one
+            for i in unroll(
+                range(1, 4)
+            ):  # a row's four lanes have the same sums, and take one each
                 other = _diagonal_sum(ds, m, first + i)
                 total = other if lane % 4 == i else total
             ahead = int32(8 * (first + lane % 4) - lane // 4 - lead)

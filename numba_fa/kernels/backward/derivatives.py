@@ -54,14 +54,16 @@ class Derivatives(NamedTuple):
 
     def recompute_weights(self, scores: Registers, block: Block) -> None:
         """Replace S by P = exp(S - lse)."""
-        pattern = registers((2, self.config.pattern_words), np.int32(0))
-        self.look_ahead(pattern, block)
+        config, corner = self.config, (self.first_row, block.column)
+        pattern = registers((2, config.pattern_words), np.int32(0))
+        is_partial = self.params.mask.is_partial(config, block.task, corner, config.warp_rows)
+        self.look_ahead(pattern, block, is_partial)
         self.find_weights(scores, pattern, block)
 
-    def look_ahead(self, pattern: Registers, block: Block) -> None:
+    def look_ahead(self, pattern: Registers, block: Block, is_partial: bool) -> None:
         """Do the part of `recompute_weights` that needs no scores."""
         corner = self.first_row, block.column
-        self.params.mask.look_ahead(self.config, pattern, block.task, corner)
+        self.params.mask.look_ahead(self.config, pattern, block.task, corner, is_partial)
 
     def find_weights(self, scores: Registers, pattern: Registers, block: Block) -> None:
         """Do the rest of `recompute_weights`."""
@@ -71,7 +73,8 @@ class Derivatives(NamedTuple):
             for i in unroll(range(scores.size)):
                 at = index_of(scores, i)
                 self.cap_slopes[at] = fma(-scores[at], scores[at], config.real(1))
-        scoring.scale.apply_factor(config, scores)
+        if config.scales_first or block.is_rare or not config.follows_gate:
+            scoring.scale.apply_factor(config, scores)
         corner = self.first_row, block.column
         failed = scoring.modify(config, scores, self.mod_slopes, task, corner)
         self.params.mask.hide(config, scores, pattern, task, corner, failed)

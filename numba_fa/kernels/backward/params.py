@@ -11,13 +11,13 @@ from ..common.gate import Gate
 from ..common.mask import Mask
 from ..common.matrices import Tensor
 from ..common.scoring import Scoring
-from ..common.task import Task
+from ..common.task import Step, Task
 from .bias_sums import BiasSums
 from .capture_sums import CaptureSums
 from .key_sums import KeySums
 from .notes import RowStats
 from .query_sums import QuerySums
-from .tasks import Step, Tasks, Walk
+from .tasks import Tasks, Walk
 
 
 class Tensors(NamedTuple):
@@ -66,8 +66,13 @@ class BackwardParams(NamedTuple):
         return False
 
     def may_be_rare(self, config: BackwardSpecialisation) -> bool:
-        """Return whether the call may have a huge lse, or a NaN in a query that sees no key."""
-        return not (config.follows_gate and self.gate.is_shut())
+        """Return whether the call may need any of the rare cases.
+
+        They are a huge lse, a NaN in a query that sees no key, and a scale that is not positive.
+        """
+        return not (config.follows_gate and self.gate.is_shut()) or self.scoring.scale.is_unusual(
+            config
+        )
 
     def padded_row(self, walk: Walk, step: Step) -> int:
         """Return the padded row of a step's first query, in a transposed pass."""

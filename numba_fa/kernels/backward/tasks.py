@@ -23,7 +23,7 @@ from ..common.divisor import BY_ONE
 from ..common.mask import Mask
 from ..common.schedule import Schedule
 from ..common.sequences import Sequences
-from ..common.task import WHOLE, Sequence, Span, Task
+from ..common.task import WHOLE, Sequence, Span, Step, Task
 
 
 @struct
@@ -77,11 +77,6 @@ def held_span(config: Specialisation, task: Task) -> Span:
 def initial_gradient(task: Task) -> Real:
     """Return the value that a task's gradients start from: 0, or NaN if it has a fault."""
     return NAN if task.sequence.fault else ZERO
-
-
-class Step(NamedTuple):
-    head: int  # this is a head of Q
-    column: int
 
 
 @struct

@@ -40,7 +40,9 @@ class Bias(NamedTuple):
         first = self.table.at(task.batch, task.head, token, key)
         for i in unroll(range(scores.size)):
             m, n, r, c = at = index_of(scores, i)
-            row = reinterpret(ptr(first, (8 * n + c) * self.table.token_stride), config.bias.storage)
+            row = reinterpret(
+                ptr(first, (8 * n + c) * self.table.token_stride), config.bias.storage
+            )
             bias = config.real(config.bias.widen(row[16 * m + 8 * r]))
             scores[at] = pinned(fma(scores[at], factor, bias))
 

@@ -97,21 +97,28 @@ class Mask(NamedTuple):
         `failed` says that `score_mod` failed for some score. That is reported as a fault, unless
         the score is hidden.
         """
-        bits = registers((2, config.pattern_words), np.int32(0))
-        self.look_ahead(config, bits, task, (first_query, first_key))
-        self.hide(config, scores, bits, task, (first_query, first_key), failed)
+        bits, corner = registers((2, config.pattern_words), np.int32(0)), (first_query, first_key)
+        is_partial = self.is_partial(config, task, corner, config.warp_rows)
+        self.look_ahead(config, bits, task, corner, is_partial)
+        self.hide(config, scores, bits, task, corner, failed)
+
+    def is_partial(self, config: Specialisation, task: Task, corner: Corner, rows: int) -> bool:
+        """Return whether a pattern may hide any score in so many rows of the block at `corner`."""
+        if not config.patterned:
+            return False
+        first_query, first_key = corner
+        queries = range(first_query, first_query + rows)
+        end_key = min(int32(first_key + config.block_k), task.sequence.end_key)
+        return self.summary.find(config, task, HIDES, queries, first_key, end_key) < end_key
 
     def look_ahead(
-        self, config: Specialisation, bits: Registers, task: Task, corner: Corner
+        self, config: Specialisation, bits: Registers, task: Task, corner: Corner, is_partial: bool
     ) -> None:
         """Do the half of `apply` that needs no scores: evaluate any pattern into `bits`."""
         if config.patterned:
-            first_query, first_key = corner
-            queries = range(first_query, first_query + config.warp_rows)
-            end_key = min(int32(first_key + config.block_k), task.sequence.end_key)
             for i in unroll(range(bits.size)):
                 bits[i // bits.shape[1], i % bits.shape[1]] = 0
-            if self.summary.find(config, task, HIDES, queries, first_key, end_key) < end_key:
+            if is_partial:
                 self.pattern.evaluate(config, bits, task, corner)
 
     def hide(

@@ -29,6 +29,13 @@ class Sequence(NamedTuple):
         return Sequence(q_start, k_start, tokens, int32(first_key), int32(end_key), diagonal, fault)
 
 
+class Step(NamedTuple):
+    """In each step, a task takes the block of scores that starts at one column."""
+
+    head: int  # this is a head of Q
+    column: int
+
+
 class Span(NamedTuple):
     """A span is the tokens of one sequence and one head in some array."""
 

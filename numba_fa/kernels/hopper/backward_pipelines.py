@@ -12,11 +12,13 @@ from ...language.types import Registers
 from ...ptx.hopper import barrier_sync, fence_for_async_reads, fence_mbarrier_init
 from ...spec.hopper import HopperBackward
 from ..backward.params import BackwardParams
+from ..backward.tasks import Walk
 from ..common.divisor import BY_ONE
 from ..common.shared_tiles import SharedTile
-from ..common.task import Task
+from ..common.task import Step, Task
 from .pipeline import Pipeline
 from .shared_weights import SharedWeights
+from .step_slots import StepSlots
 from .task_slots import PRODUCER_THREADS, TaskSlots
 from .wgmma_dq import DsTiles
 from .wgmma_products import panel_tile
@@ -38,6 +40,8 @@ class BackwardPipelines(NamedTuple):
     ds_tiles: DsTiles  # a config uses at most one of these two, so they share a pipeline
     weights: SharedWeights
     tasks: TaskSlots
+    first_steps: StepSlots  # only a config that `announces_steps` uses these two
+    steps: StepSlots
 
     def held_tiles(self, group: int) -> Tiles:
         qk = ptr(self.held.tile(), int32(group * self.config.group_values))
@@ -56,6 +60,17 @@ class BackwardPipelines(NamedTuple):
     def receive_step(self) -> tuple[Tiles, Pointer]:
         self.streamed.acquire()
         return self.streamed_tiles()
+
+    def first_step(self, walk: Walk) -> Step:
+        return self.first_steps.read()[0] if self.config.announces_steps else walk.first()
+
+    def is_partial(self) -> bool:
+        """Return whether a pattern may hide any score of the current step."""
+        return self.config.announces_steps and self.steps.read()[1]
+
+    def step_after(self, walk: Walk, step: Step) -> Step:
+        """Return the next step. Call this before `release_step`."""
+        return self.steps.read()[0] if self.config.announces_steps else walk.after(step)
 
     def as_shared_tiles(self, tiles: Tiles, rows: int) -> tuple[SharedTile, SharedTile]:
         qk = panel_tile(self.config, tiles.qk, rows, self.config.head_dim)
@@ -103,5 +118,7 @@ def open_pipelines(config: HopperBackward, positions: Registers) -> BackwardPipe
         fence_mbarrier_init()
     sync_block()  # the barriers are ready
     tasks = TaskSlots(config, held, reinterpret(exchange.barriers_end(), np.int32))
-    exchanges = DsTiles(config, exchange), SharedWeights(exchange)
-    return BackwardPipelines(config, held, streamed, exchange.end(), *exchanges, tasks)
+    ds_tiles, weights = DsTiles(config, exchange), SharedWeights(exchange)
+    first_steps = StepSlots(held, tasks.end())
+    slots = tasks, first_steps, StepSlots(streamed, first_steps.end())
+    return BackwardPipelines(config, held, streamed, exchange.end(), ds_tiles, weights, *slots)

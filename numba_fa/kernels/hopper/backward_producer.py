@@ -14,8 +14,8 @@ from ...language.types import TensorMapArgument, When
 from ...ptx.hopper import bulk_load
 from ...spec.hopper import HopperBackward
 from ..backward.params import BackwardParams
-from ..backward.tasks import Step, Walk, held_span
-from ..common.task import Task
+from ..backward.tasks import Walk, held_span
+from ..common.task import Step, Task
 from .backward_pipelines import BackwardPipelines
 from .key_source import KeySource
 from .persistent import IDLE, PersistentScheduler
@@ -62,21 +62,33 @@ class _Sender(NamedTuple):
         walk = self.arguments.params.walk(self.config, self.task)
         step, is_sent = walk.first(), False
         while walk.has(step):
-            self.pipelines.streamed.wait_until_empty()
+            following = self._open_step(walk, step)
             if self.config.converts:
                 self._convert_step(walk, step)
             else:
                 self._load_step(walk, step)
             if not is_sent:  # the task goes second, as the previous one may still be in its stage
-                self._send_task()
-            step, is_sent = walk.after(step), True
+                self._send_task(step)
+            step, is_sent = following, True
         if not is_sent:
-            self._send_task()
+            self._send_task(step)
 
-    def _send_task(self) -> None:
+    def _open_step(self, walk: Walk, step: Step) -> Step:
+        """Wait for a stage for `step`, and return the step that follows it."""
+        config, following = self.config, walk.after(step)
+        corner = self.task.first_query, step.column
+        is_partial = walk.mask.is_partial(config, walk.task_at(step), corner, config.block_q)
+        self.pipelines.streamed.wait_until_empty()
+        if config.announces_steps and is_leader(config):
+            self.pipelines.steps.write(following, is_partial)
+        return following
+
+    def _send_task(self, first: Step) -> None:
         self.pipelines.held.wait_until_empty()
         if is_leader(self.config):
             self.pipelines.tasks.write(self.task)
+        if self.config.announces_steps and is_leader(self.config):
+            self.pipelines.first_steps.write(first, False)
         if self.config.converts:
             self._convert_held()
         else:

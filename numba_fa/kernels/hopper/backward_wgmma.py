@@ -21,7 +21,7 @@ from ..backward.derivatives import Derivatives
 from ..backward.keyless import clear_keyless_queries
 from ..backward.notes import Block
 from ..backward.params import BackwardParams
-from ..backward.tasks import Step, held_span, initial_gradient
+from ..backward.tasks import held_span, initial_gradient
 from ..common.fragments import round_to_operand
 from ..common.overlap import follow_previous_kernel
 from ..common.shuffled_store import store_rows
@@ -112,7 +112,7 @@ def _differentiate(
     derivatives.begin(task)
     sums.pin()  # otherwise the compiler may zero them while a product runs
 
-    step = _warp_uniform(config, walk.first())
+    step = pipelines.first_step(walk)
     while walk.has(step):
         streamed, stats = pipelines.receive_step()
         block = derivatives.block(walk.task_at(step), step.column, stats, may_be_rare)
@@ -151,9 +151,9 @@ def _differentiate(
             _wait_for(dq, True)
             row = params.padded_row(walk, step)
             pipelines.ds_tiles.add_dq(turns.group, dq, params.query_sums, row)
+        step = pipelines.step_after(walk, step)
         sums.wait()
         pipelines.release_step()
-        step = _warp_uniform(config, walk.after(step))
 
     pipelines.tasks.release()
     derivatives.finish(task)
@@ -214,7 +214,7 @@ def _find_weights(
         pipelines.weights.receive(p)
     else:
         pattern = registers((2, config.pattern_words), np.int32(0))
-        derivatives.look_ahead(pattern, block)
+        derivatives.look_ahead(pattern, block, pipelines.is_partial())
         _wait_for(p, config.makes_d_qk)
         derivatives.find_weights(p, pattern, block)
         pin_accumulator(p)
@@ -230,11 +230,3 @@ def _wait_for(result: Registers, leaves_last: bool) -> None:
     else:
         wgmma_wait()
     pin_accumulator(result)
-
-
-@device
-def _warp_uniform(config: HopperBackward, step: Step) -> Step:
-    """Return `step`, and tell the compiler that it is the same in all lanes."""
-    if config.patterned:
-        return Step(from_lane(step.head, 0), from_lane(step.column, 0))
-    return step

@@ -73,13 +73,12 @@ def _attend(
     """Compute one warpgroup's 64 queries of a task."""
     group_query = int32(task.first_query + _first_row(config, turns.group))
     warp_query = int32(group_query + thread_index() // 32 % 4 * 16)
-    key_start, task_end = params.mask.key_span(config, task)
-    blocks = KeyBlocks(config, params.mask, task, task_end)
-    key_start = blocks.warp_uniform(key_start)
-    key_end = params.mask.end_of(config, task, group_query, 64)
+    task_end = params.mask.end_of(config, task, task.first_query, config.block_q)
+    blocks = KeyBlocks(config, params.mask, feed, task, task_end)
+    key_start, key_end = blocks.first(), params.mask.end_of(config, task, group_query, 64)
     if config.windowed:
         first_seen = params.mask.start(config, task.sequence, task.token(config, group_query))
-        key_start = blocks.skip(feed, turns, key_start, first_seen - config.block_k + 1)
+        key_start = blocks.skip(turns, key_start, first_seen - config.block_k + 1)
     if config.rotary and key_start < key_end:
         _rotate_queries(config, params, task, q_tile, turns.group)
 
@@ -115,8 +114,7 @@ def _attend(
     while key < key_end:
         start_scores(config, scores, q, q_tile, feed.k.acquire())  # S = Q K^T
         turns.pass_on()
-        following = blocks.after(key)
-        params.mask.look_ahead(config, pattern, task, (warp_query, key))
+        following = blocks.look_ahead(pattern, warp_query, key)
         wait_for_products(scores, acc, p)
         feed.release_step(key == key_start, following >= key_end)
 
@@ -143,7 +141,7 @@ def _attend(
         feed.handover.share_sums(softmax, not follows)
     if not config.waits_for_output and key > key_start:
         feed.v.release()
-    blocks.skip(feed, turns, key, task_end)
+    blocks.skip(turns, key, task_end)
 
     if config.multiplies_float8 and config.scaled:
         softmax.restore_max(acc, floors)

@@ -20,6 +20,7 @@ from ..common.task import Span, Task
 from .handover import Handover
 from .key_source import KeySource
 from .pipeline import Pipeline
+from .step_slots import StepSlots
 from .task_slots import PRODUCER_THREADS, PRODUCER_WARPS, TaskSlots, is_leader, sync_producer
 from .transposition import transpose_tile
 from .wgmma_products import panel_tile, query_tile
@@ -36,6 +37,8 @@ class Pipelines(NamedTuple):
     loaded_v: Pipeline  # V is loaded into this. It is `v`, unless the producer transposes V.
     handover: Handover  # only a config that `splits_columns` uses this
     tasks: TaskSlots
+    first_steps: StepSlots  # only a config that `announces_steps` uses these two
+    steps: StepSlots
 
     # ---- For the producer ----
 
@@ -158,4 +161,6 @@ def open_pipelines(config: HopperSpecialisation, positions: Registers) -> Pipeli
         fence_mbarrier_init()
     sync_block()  # the barriers are ready
     slots = TaskSlots(config, q, reinterpret(last.barriers_end(), np.int32))
-    return Pipelines(config, q, k, v, loaded, Handover(config, last, v), slots)
+    first_steps = StepSlots(q, slots.end())
+    steps = StepSlots(k, first_steps.end())
+    return Pipelines(config, q, k, v, loaded, Handover(config, last, v), slots, first_steps, steps)

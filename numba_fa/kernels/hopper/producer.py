@@ -22,7 +22,7 @@ from ..common.forward_params import ForwardParams
 from ..common.matrices import Tensor
 from ..common.page_lookups import LANE_KEYS, PageLookups
 from ..common.shared_tiles import rows_per_warp
-from ..common.task import Task
+from ..common.task import Step, Task
 from .key_source import KeySource
 from .persistent import IDLE, PersistentScheduler
 from .pipeline import Pipeline
@@ -80,26 +80,26 @@ def _send(
 
     # If Q's only stage is in use until the previous task ends, start loading K first.
     k_first = config.q_stages == 1 and not config.q_in_registers
+    first_key = following = key
     if k_first and key < key_end:
-        k.look_past(params, task, key, key_end)
-        k.send(pipelines, arguments, task, key)
+        following = k.send_keys(pipelines, arguments, task, key, key_end)
+    if config.announces_steps and is_leader(config):
+        pipelines.q.wait_until_empty()
+        pipelines.first_steps.write(Step(task.head, key), False)
     if not config.maps_queries:
         pipelines.gather_task(task, params.q.query_rows(config, config.q_element, task))
     elif is_leader(config):
         pipelines.send_task(task, address_of(arguments.q.map))
     if not k_first and key < key_end:
-        k.look_past(params, task, key, key_end)
-        k.send(pipelines, arguments, task, key)
-    first_key = key
+        following = k.send_keys(pipelines, arguments, task, key, key_end)
     while key < key_end:
         if not config.shares_kv:
             v.send(pipelines, arguments, task, key)
         if config.multiplies_float8 and key > first_key:  # a block behind, which has arrived
             pipelines.transpose_values()
-        key = params.mask.next_unmasked(config, task, key + config.block_k, key_end)
+        key = following
         if key < key_end:
-            k.look_past(params, task, key, key_end)
-            k.send(pipelines, arguments, task, key)
+            following = k.send_keys(pipelines, arguments, task, key, key_end)
     if config.multiplies_float8 and key > first_key:
         pipelines.transpose_values()
 
@@ -127,11 +127,20 @@ class _Stream(NamedTuple):
     columns: int
     pages: PageLookups
 
-    def look_past(self, params: ForwardParams, task: Task, key: int, end: int) -> None:
-        """Make the block at `key` the current one of K's and V's lookups, and look up the next."""
-        if self.config.paged:
-            following = key + self.config.block_k
-            self.pages.look_ahead(params.mask.next_unmasked(self.config, task, following, end))
+    def send_keys(
+        self, pipelines: Pipelines, arguments: HopperForwardParams, task: Task, key: int, end: int
+    ) -> int:
+        """Start a step: send K's block at `key`, and return where the next block starts."""
+        config, mask = self.config, arguments.params.mask
+        following = mask.next_unmasked(config, task, key + config.block_k, end)
+        if config.paged:  # the block at `key` becomes the current one of K's and V's lookups
+            self.pages.look_ahead(following)
+        if config.announces_steps and is_leader(config):
+            is_partial = mask.is_partial(config, task, (task.first_query, key), config.block_q)
+            self.pipeline.wait_until_empty()
+            pipelines.steps.write(Step(task.head, following), is_partial)
+        self.send(pipelines, arguments, task, key)
+        return following
 
     def send(
         self, pipelines: Pipelines, arguments: HopperForwardParams, task: Task, key: int

@@ -31,6 +31,10 @@ class TaskSlots(NamedTuple):
     pipeline: Pipeline
     words: Pointer
 
+    def end(self) -> Pointer:
+        """Return the address after two slots and the two words of `next_number`."""
+        return ptr(self.words, 2 * self.config.slot_words + 2)
+
     # ---- For the producer ----
 
     def write(self, task: Task) -> None:
