@@ -33,7 +33,7 @@ def compile_cubin(kernel: Kernel, config: Config, capability: tuple[int, int]) -
             descriptor, library = compile_function(kernel, arguments, is_kernel=True)
             entry = library.get_function(descriptor.llvm_func_name)
             kernel_fixup(entry, debug=False)
-            nvvm.set_launch_bounds(entry, (config.threads, 1))
+            nvvm.set_launch_bounds(entry, (config.threads, getattr(config, "resident_blocks", 1)))
             parts = [library.get_ltoir(target), *_compile_instructions(library, target)]
         return link([bytes(part) for part in parts], "sm_" + "".join(map(str, target)))
 

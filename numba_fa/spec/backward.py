@@ -184,6 +184,11 @@ class Helper(BackwardSpecialisation):
         return False
 
     @cached_property
+    def resident_blocks(self) -> int:
+        """The compiler must leave registers for so many blocks, which keep the memory busy."""
+        return 1024 // self.threads if self.clears_dq else 1
+
+    @cached_property
     def row_rounds(self) -> int:
         """The number of rows that each eight threads of `prepare` take."""
         return 8 * self.block_q // self.threads

@@ -94,7 +94,8 @@ class HopperSpecialisation(Specialisation):
 
         That needs one thread that sends all of K, and consumers that all receive it.
         """
-        return self.patterned and self.maps_keys and not (self.paged or self.splits_columns)
+        is_wide = self.splits_columns or self.shares_kv
+        return self.patterned and self.maps_keys and not (self.paged or is_wide)
 
     # ---- Registers ----
 
@@ -366,6 +367,11 @@ class HopperBackward(BackwardSpecialisation, HopperSpecialisation):
     @cached_property
     def announces_steps(self) -> bool:
         return self.patterned
+
+    @cached_property
+    def lanes_read_stages(self) -> bool:
+        """Whether a step's stage holds more than tiles: row statistics, or the next step."""
+        return self.transposed or self.announces_steps
 
     @cached_property
     def moves_registers(self) -> bool:

@@ -4,7 +4,16 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from ...language.arithmetic import INFINITY, MINUS_INFINITY, ZERO, as_float, divide, int32, unroll
+from ...language.arithmetic import (
+    INFINITY,
+    MINUS_INFINITY,
+    ZERO,
+    as_float,
+    divide,
+    int32,
+    no_unroll,
+    unroll,
+)
 from ...language.declarations import device, struct
 from ...language.memory import Pointer, ptr, registers, reinterpret
 from ...language.threads import any_lane, block_index, thread_index
@@ -253,7 +262,8 @@ def _dot(config: BackwardSpecialisation, a: StridedMatrix, b: StridedMatrix, row
 def _magnitude(config: BackwardSpecialisation, matrix: StridedMatrix, row: int) -> Real:
     """Return the sum of a row's absolute values. This seldom runs, so it favours few registers."""
     total = config.total(0)
-    for column in range(thread_index() % 8, config.head_dim_v if row < matrix.rows else 0, 8):
+    columns = config.head_dim_v if row < matrix.rows else 0
+    for column in no_unroll(range(thread_index() % 8, columns, 8)):
         total += abs(matrix.element.widen(matrix.at(row, column)[0]))
     return butterfly_sum(total, 3)
 

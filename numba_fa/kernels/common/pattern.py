@@ -97,11 +97,11 @@ def _aligned_key(config: Specialisation, first_key: int, n: int, c: int) -> int:
 
     It then computes a term such as `blocks[k_index // 128]` only once for each run of such keys.
     """
+    run = config.known_alignment
     if config.known_alignment < 8:
         return int32(first_key + column_of(n, c))
-    tiles = config.known_alignment // 8
-    start = int32(first_key + n // tiles * config.known_alignment) & -config.known_alignment
-    return int32(int32(start) | int32(int32(column_of(n % tiles, c)) & config.known_alignment - 1))
+    start = int32(int32(first_key + 8 * n // run * run) & -run)
+    return int32(start | int32(int32(column_of(n % (run // 8), c)) & run - 1))
 
 
 @device

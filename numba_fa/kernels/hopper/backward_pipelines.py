@@ -64,13 +64,9 @@ class BackwardPipelines(NamedTuple):
     def first_step(self, walk: Walk) -> Step:
         return self.first_steps.read()[0] if self.config.announces_steps else walk.first()
 
-    def is_partial(self) -> bool:
-        """Return whether a pattern may hide any score of the current step."""
-        return self.config.announces_steps and self.steps.read()[1]
-
-    def step_after(self, walk: Walk, step: Step) -> Step:
-        """Return the next step. Call this before `release_step`."""
-        return self.steps.read()[0] if self.config.announces_steps else walk.after(step)
+    def announcement(self, step: Step) -> tuple[Step, bool]:
+        """With a pattern, return the next step, and whether this one's block is partly hidden."""
+        return self.steps.read() if self.config.announces_steps else (step, False)
 
     def as_shared_tiles(self, tiles: Tiles, rows: int) -> tuple[SharedTile, SharedTile]:
         qk = panel_tile(self.config, tiles.qk, rows, self.config.head_dim)
@@ -82,7 +78,7 @@ class BackwardPipelines(NamedTuple):
         barrier_sync(_CONSUMERS_BARRIER, 32 * self.config.all_warps)
 
     def release_step(self) -> None:
-        if self.config.transposed:  # each lane read statistics, so racecheck needs each to arrive
+        if self.config.lanes_read_stages:  # racecheck needs each reader to arrive
             self.streamed.release_by_thread()
         else:
             self.streamed.release()
@@ -112,7 +108,7 @@ def open_pipelines(config: HopperBackward, positions: Registers) -> BackwardPipe
         warps = config.all_warps
         held.initialise(1 + PRODUCER_THREADS * gathers, 32 * warps)
         senders = PRODUCER_THREADS if gathers else 1
-        streamed.initialise(senders, 32 * warps if config.transposed else warps)
+        streamed.initialise(senders, 32 * warps if config.lanes_read_stages else warps)
         arrivals = 32 * config.warps if config.shares_weights else warps
         exchange.initialise(arrivals, arrivals)
         fence_mbarrier_init()

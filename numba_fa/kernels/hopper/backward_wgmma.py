@@ -115,6 +115,7 @@ def _differentiate(
     step = pipelines.first_step(walk)
     while walk.has(step):
         streamed, stats = pipelines.receive_step()
+        following, is_partial = pipelines.announcement(step)
         block = derivatives.block(walk.task_at(step), step.column, stats, may_be_rare)
         if clear_keyless_queries(
             config, block, *pipelines.as_shared_tiles(streamed, config.block_k)
@@ -128,7 +129,7 @@ def _differentiate(
         if config.makes_d_qk:
             start_shared_product(config.ov, ds, held.ov, streamed.ov)  # dP^T = V dO^T
         turns.pass_on()
-        _find_weights(config, pipelines, derivatives, p, block)  # P = exp(S - lse)
+        _find_weights(config, pipelines, derivatives, p, block, is_partial)  # P = exp(S - lse)
         if config.makes_d_qk:
             _wait_for(ds, False)
         derivatives.differentiate(p, ds, block)  # dS = P (dP - delta)
@@ -151,9 +152,9 @@ def _differentiate(
             _wait_for(dq, True)
             row = params.padded_row(walk, step)
             pipelines.ds_tiles.add_dq(turns.group, dq, params.query_sums, row)
-        step = pipelines.step_after(walk, step)
         sums.wait()
         pipelines.release_step()
+        step = following if config.announces_steps else walk.after(step)
 
     pipelines.tasks.release()
     derivatives.finish(task)
@@ -208,13 +209,14 @@ def _find_weights(
     derivatives: Derivatives,
     p: Registers,
     block: Block,
+    is_partial: bool,
 ) -> None:
     """Turn the product that is running in `p` into P, or get P from the other warpgroup."""
     if config.receives_weights:
         pipelines.weights.receive(p)
     else:
         pattern = registers((2, config.pattern_words), np.int32(0))
-        derivatives.look_ahead(pattern, block, pipelines.is_partial())
+        derivatives.look_ahead(pattern, block, is_partial)
         _wait_for(p, config.makes_d_qk)
         derivatives.find_weights(p, pattern, block)
         pin_accumulator(p)

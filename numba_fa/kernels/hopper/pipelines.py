@@ -126,6 +126,8 @@ class Pipelines(NamedTuple):
         """A tile that also holds V stays until V is released."""
         if self.config.shares_kv:
             self.k.pass_over()
+        elif self.config.announces_steps:
+            self.k.release_by_thread()
         else:
             self.k.release()
 
@@ -150,7 +152,8 @@ def open_pipelines(config: HopperSpecialisation, positions: Registers) -> Pipeli
     if thread_index() == 0:
         q.initialise(1 + PRODUCER_THREADS * q.is_gathered, 32 * config.all_warps)
         senders = PRODUCER_THREADS if gathers else 1
-        k.initialise(senders, config.all_warps if config.shares_kv else config.warps)
+        readers = config.all_warps if config.shares_kv else config.warps
+        k.initialise(senders, 32 * readers if config.announces_steps else readers)
         if config.multiplies_float8:
             loaded.initialise(senders, PRODUCER_THREADS)
             v.initialise(PRODUCER_THREADS, config.all_warps)

@@ -78,7 +78,7 @@ class TaskSlots(NamedTuple):
         if is_leader(self.config):
             word[0] = number
         sync_producer()
-        return _uniform(word, 0)
+        return uniform_word(word, 0)
 
     # ---- For consumers ----
 
@@ -86,15 +86,16 @@ class TaskSlots(NamedTuple):
         """Return the stage's task. Call this after the stage's `acquire`."""
         slot = self._slot()
         if self.config.per_task_key_range:
-            limits = _uniform(slot, 6), _uniform(slot, 7), _uniform(slot, 8), _uniform(slot, 9)
-            sequence = Sequence(int(slot[4]), int(slot[5]), *limits, int(slot[10]))
+            tokens, diagonal = uniform_word(slot, 6), uniform_word(slot, 9)
+            keys = uniform_word(slot, 7), uniform_word(slot, 8)
+            sequence = Sequence(int(slot[4]), int(slot[5]), tokens, *keys, diagonal, int(slot[10]))
         else:
             sequence = sequences.whole()
-        split = _uniform(slot, 11) if self.config.has_splits else 0
+        split = uniform_word(slot, 11) if self.config.has_splits else 0
         # A transposed pass loops over heads.
-        head = _uniform(slot, 1) if self.config.transposed else int(slot[1])
-        place = int(slot[0]), head, int(slot[2]), _uniform(slot, 3)
-        partial = _uniform(slot, 12) if self.config.splits_keys else WHOLE
+        head = uniform_word(slot, 1) if self.config.transposed else int(slot[1])
+        place = int(slot[0]), head, int(slot[2]), uniform_word(slot, 3)
+        partial = uniform_word(slot, 12) if self.config.splits_keys else WHOLE
         packed_heads = group if self.config.packs_heads else BY_ONE
         return Task(*place, packed_heads, split, sequence, partial)
 
@@ -120,6 +121,6 @@ def sync_producer() -> None:
 
 
 @device
-def _uniform(slot: Pointer, word: int) -> int:
+def uniform_word(slot: Pointer, word: int) -> int:
     """Return a word of a slot. The shuffle tells the compiler that all lanes get the same value."""
     return from_lane(int32(int(slot[word])), 0)
