@@ -62,7 +62,7 @@ def _choose_passes(call: SizedCall, gpu: Gpu) -> tuple[BackwardSpecialisation, .
     last = passes[-1]
     fewest_keys = FAMILIES[last.kernel].fewest_blocks_to_add * passes[last.follows_gate].block_q
     fewest_keys //= 1 + (last.dropout or last.scales_first)  # a second pass would repeat those
-    if last.follows_gate and _keys_per_query(call) < fewest_keys:
+    if last.follows_gate and _keys_per_query(call, _TYPICAL_SKEW) < fewest_keys:
         return _passes(spec, gpu, dims, False)
     return passes
 
@@ -121,6 +121,9 @@ class _Planner:
         self.splits = self._query_splits()
         if self.splits.total > 1:
             self.passes = tuple(map(_splitting_queries, self.passes))
+        elif not main.varlen:
+            columns = call.tokens * call.group
+            self.passes = tuple(self.family.for_task_length(x, columns) for x in self.passes)
         self.used = dict(self.given)
         for name, buffer in self.given.items():
             width = main.head_dim if name in ("q", "k", "dq", "dk") else main.head_dim_v

@@ -325,6 +325,7 @@ class HopperBackward(BackwardSpecialisation, HopperSpecialisation):
 
     # Two warpgroups hold the same keys, since one lacks the registers for both dK and dV.
     shares_weights: bool = False
+    has_short_tasks: bool = False
 
     @cached_property
     def all_warps(self) -> int:
@@ -432,7 +433,8 @@ class HopperBackward(BackwardSpecialisation, HopperSpecialisation):
 
     @cached_property
     def q_stages(self) -> int:
-        return 2 if self._fits(2, 3) else 1
+        """A second stage loads the next task's tiles early, at the cost of streamed stages."""
+        return 2 if self._fits(2, 2 if self.has_short_tasks else 3) else 1
 
     def _tile_bytes(self, q_stages: int, stages: int) -> int:
         streamed = stages * (self.streamed_values + self.stat_values)

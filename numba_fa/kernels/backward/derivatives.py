@@ -73,8 +73,7 @@ class Derivatives(NamedTuple):
             for i in unroll(range(scores.size)):
                 at = index_of(scores, i)
                 self.cap_slopes[at] = fma(-scores[at], scores[at], config.real(1))
-        if config.scales_first or block.is_rare or not config.follows_gate:
-            scoring.scale.apply_factor(config, scores)
+        scoring.scale.apply_factor(config, scores)
         corner = self.first_row, block.column
         failed = scoring.modify(config, scores, self.mod_slopes, task, corner)
         self.params.mask.hide(config, scores, pattern, task, corner, failed)

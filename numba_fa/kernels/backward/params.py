@@ -66,13 +66,8 @@ class BackwardParams(NamedTuple):
         return False
 
     def may_be_rare(self, config: BackwardSpecialisation) -> bool:
-        """Return whether the call may need any of the rare cases.
-
-        They are a huge lse, a NaN in a query that sees no key, and a scale that is not positive.
-        """
-        return not (config.follows_gate and self.gate.is_shut()) or self.scoring.scale.is_unusual(
-            config
-        )
+        """Return whether the call may have a huge lse, or a NaN in a query that sees no key."""
+        return not (config.follows_gate and self.gate.is_shut())
 
     def padded_row(self, walk: Walk, step: Step) -> int:
         """Return the padded row of a step's first query, in a transposed pass."""

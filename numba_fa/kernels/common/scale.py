@@ -45,12 +45,10 @@ class Scale(NamedTuple):
 
     def apply_factor(self, config: Specialisation, scores: Registers) -> None:
         """Multiply the scores by `outer_factor`, unless a bias does that as it is added."""
-        if not config.bias and (config.scales_first or self.is_unusual(config)):
-            scale_rows(scores, self.outer_factor(config))
-
-    def is_unusual(self, config: Specialisation) -> bool:
-        """Return whether scores need a `factor`, although the config would not say so."""
-        return not (config.scales_first or config.softcapped) and self.factor != ONE
+        if not config.bias:
+            factor = self.outer_factor(config)
+            if config.scales_first or (not config.softcapped and factor != ONE):
+                scale_rows(scores, factor)
 
     def times(self, config: Specialisation, descale: Real) -> "Scale":
         """Return the scale for scores that must also be multiplied by `descale`."""

@@ -107,6 +107,10 @@ class Family:
         """Return the config that suits the size of the call's pages."""
         return config
 
+    def for_task_length(self, config: Any, columns: int) -> BackwardSpecialisation:
+        """Return the config that suits backward tasks that stream at most so many columns."""
+        return config
+
     def for_pass(self, config: Any) -> BackwardSpecialisation:
         """Return a backward pass's config with any fields that only this family has filled in."""
         return config

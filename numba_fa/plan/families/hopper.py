@@ -32,6 +32,7 @@ from ..copies import zero_launch
 from .family import Family, Problem, Tiles
 
 _MAX_STRIDE = 2**40
+_SHORT_TASK = 1024  # up to so many queries, the start of a backward task counts more than its steps
 _SWIZZLE_ROWS = 8  # a box must be a whole number of the swizzle's periods
 
 
@@ -82,6 +83,9 @@ class Hopper(Family):
         has_both = config.makes_d_qk and config.makes_d_ov and not config.adds_dq
         shares = has_both and config.block_q == 64 and _can_share_weights(config)
         return replace(config, shares_weights=shares)
+
+    def for_task_length(self, config: Any, columns: int) -> BackwardSpecialisation:
+        return _with_short_tasks(config) if config.adds_dq and columns <= _SHORT_TASK else config
 
     def is_outrun(self, block_k: int | None, problem: Problem) -> bool:
         """Short steps are slow, and so are tiles that a few queries leave mostly empty.
@@ -161,6 +165,12 @@ def _is_plain(features: Features) -> bool:
 @lru_cache(maxsize=1024)
 def _with_mapped_pages(config: HopperSpecialisation) -> HopperSpecialisation:
     return replace(config, maps_pages=True)
+
+
+@lru_cache(maxsize=1024)
+def _with_short_tasks(config: HopperBackward) -> HopperBackward:
+    short = replace(config, has_short_tasks=True)
+    return short if short.q_stages > config.q_stages else config
 
 
 def _box_rows(call: SizedCall, config: HopperSpecialisation) -> int:
