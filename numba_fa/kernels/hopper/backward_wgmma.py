@@ -220,6 +220,8 @@ def _find_weights(
         _wait_for(p, config.makes_d_qk)
         derivatives.find_weights(p, pattern, block)
         pin_accumulator(p)
+        if config.makes_d_qk:  # or ptxas would wait for dP before it starts on the exponentials
+            pipelines.streamed.wait_again()
     if config.sends_weights:
         pipelines.weights.send(p, derivatives)
 

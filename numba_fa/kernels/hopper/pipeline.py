@@ -97,6 +97,10 @@ class Pipeline(NamedTuple):
             fence_for_async_reads()
         return self.tile()
 
+    def wait_again(self) -> None:
+        """Repeat `acquire`'s wait. It ends at once, but ptxas moves no other wait across a loop."""
+        _wait(self._full(), self.position[1])
+
     def release(self) -> None:
         """Signal that this warp has finished with the stage that it acquired."""
         self.arrive_warp()
