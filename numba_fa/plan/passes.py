@@ -66,7 +66,7 @@ def _candidates(
         fields |= {"transposed": True, "causal": features.windowed, "windowed": features.causal}
     fields |= {"makes_d_qk": makes != "v", "makes_d_ov": "v" in makes}
     fields |= {"adds_dq": transposed and "q" in makes, "adds_chunks": gpu.capability >= (9, 0)}
-    for tiles in family.backward_tiles(problem, gpu):
+    for tiles in family.backward_tiles(problem._replace(adds_dq=fields["adds_dq"]), gpu):
         if takes_any or tiles.block_k >= _FEWEST_COLUMNS:
             sizes = *overridden(tiles, config), problem.head_dim, problem.head_dim_v
             dtype = problem.elements.dtype

@@ -174,6 +174,18 @@ def test_block_lists_decide_and_no_kernel_goes_through_the_mask(sizes, monkeypat
     assert_trains_alike(found, formula(*inputs, visible=visible), inputs)
 
 
+def test_blocks_that_are_far_apart():
+    inputs, kinds = leaves(2, 4200, heads=1), torch.zeros(1, 1, 1, 33, dtype=torch.int32)
+    kinds[..., 0], kinds[..., 25], kinds[..., 32] = 1, 1, 2
+    mask = BlockMask.from_kv_blocks(
+        *listed(kinds, 1), *listed(kinds, 2), 128, lambda b, h, i, j: j % 128 < 3, (2, 4200)
+    )
+    keys = torch.arange(4200)
+    visible = (keys >= 4096) | (keys % 3200 < 3)
+    found = flex_attention(*(x.detach() for x in inputs), block_mask=mask)
+    torch.testing.assert_close(found, formula(*inputs, visible=visible))
+
+
 @pytest.mark.parametrize("heads", [None, 4])
 def test_one_query_of_grouped_heads(backend, heads, monkeypatch):
     """With `H=None`, the lists of one head serve them all."""

@@ -133,3 +133,19 @@ def test_everything_at_once(kernel, gpu, dtype):
     assert not uses_float64(summary)
     assert uses_float64(attend) == uses_float64(merge) == (dtype == np.float64)
     assert (count(attend, "HMMA|LDSM|LDGSTS") > 0) == (kernel == "mma")
+
+
+def test_only_the_producer_searches_the_summary():
+    *_, launch = plan_launches(dense(bfloat16), "wgmma", "sm_90", mask_mod=lambda b, h, i, j: i > j)
+    listing = "\n".join(resources.disassemble(build(launch, "sm_90")[1]))
+    consumers, producer = listing.split("USETMAXREG.DEALLOC")
+    assert ("LDG" in consumers, "LDG" in producer) == (False, True)
+
+
+def test_a_lane_reads_each_entry_of_a_relative_table_once():
+    def score_mod(s, b, h, i, j):
+        return s + TABLE[h, j - i + 4096]
+
+    (launch,) = plan_launches(dense(bfloat16), "wgmma", "sm_90", score_mod=score_mod)
+    at_the_edge, inside = launch.config.lane_scores, 2 * (launch.config.key_tiles + 1)
+    assert count(build(launch, "sm_90")[0], "LDG") == at_the_edge + inside

@@ -4,17 +4,19 @@ import numpy as np
 import pytest
 
 import numba_fa
-from numba_fa import learn
+from numba_fa import KernelConfig, learn
 
 from ..support import (
     assert_accurate,
     attend,
     attend_with_kvcache,
+    check_gradients,
     int32,
     random_cache,
     random_floats,
     random_mask,
     random_qkv,
+    skip_unless_gpu_runs,
     small_config,
     to_backend,
     to_host,
@@ -168,3 +170,47 @@ def test_nothing_as_large_as_the_scores_is_allocated(cupy, name):
     plain = allocated(out)  # the partial results of split keys
     assert plain < 16 * q.nbytes
     assert allocated(out, **{name: to_backend("cuda", x)}) - plain < x.size / 16
+
+
+def islands(keys):
+    """The second head sees only the middle one."""
+    mask = np.zeros((2, keys), bool)
+    mask[0, :9] = mask[:, keys // 2 : keys // 2 + 40] = mask[0, -5:] = True
+    return mask
+
+
+@pytest.mark.usefixtures("two_multiprocessors")
+def test_a_long_gap_is_skipped_at_once(backend):
+    q, k, v = random_qkv(1, 12_000, heads=2, dim=8)
+    mask = islands(12_000)[:, None]
+    for kernel in "mma", "simple":
+        out = attend(backend, q, k, v, mask=mask, config=small_config(kernel))
+        assert_accurate(out, q, k, v, mask=mask)
+
+
+@pytest.mark.usefixtures("two_multiprocessors")
+def test_a_gap_costs_the_same_at_any_length():
+    def bytes_read(keys):
+        q, k, v = random_qkv(1, keys, dim=8)
+        summary = numba_fa.block_summary(q, k, mask=islands(keys)[0], backend="simulator")
+        return counted(q, k, v, block_summary=summary, config=small_config("mma")).bytes_read
+
+    assert bytes_read(10 * 1024) == bytes_read(20 * 1024)
+
+
+@pytest.mark.usefixtures("two_multiprocessors")
+@pytest.mark.parametrize("options", [{}, {"window": (70, 30), "deterministic": True}], ids=str)
+def test_every_step_follows_the_producers_search(backend, options):
+    """Each head has its own blocks, some of them whole, and one head's keys are all hidden."""
+    if backend == "cuda":
+        skip_unless_gpu_runs("wgmma")
+    q, k, v = random_qkv(130, 160, heads=3, kv_heads=1, dim=8)
+    mask = np.zeros((3, 130, 160), bool)
+    mask[0, :, 32:64], mask[0, 64:, 128:], mask[2] = True, random_mask(66, 32), np.tri(130, 160)
+    forward = {name: x for name, x in options.items() if name != "deterministic"}
+    config = small_config("wgmma")
+    out = attend(backend, q, k, v, mask=mask, **forward, config=config)
+    assert_accurate(out, q, k, v, mask=mask, **forward)
+    check_gradients(
+        backend, q, k, v, mask=mask, **options, config=KernelConfig("wgmma", block_k=64)
+    )

@@ -3,11 +3,16 @@
 import numpy as np
 import pytest
 
+from numba_fa import KernelConfig
+from numba_fa.kernels.common.packing import Packing
+from numba_fa.language.threads import thread_index
+
 from ..support import (
     Capturing,
     assert_accurate_varlen,
     assert_same_bits,
     attend_varlen,
+    check_gradients,
     check_varlen,
     guarded,
     random_floats,
@@ -105,3 +110,34 @@ def test_masks_and_mods_count_within_the_sequence(backend, kernel):
     }
     arrays = random_varlen([7, 0, 20], [35, 4, 13], heads=2, kv_heads=1)
     check_varlen(backend, *arrays, config=small_config(kernel), **options)
+
+
+@pytest.mark.parametrize("is_backward", [False, True])
+def test_the_longest_tasks_start_first(monkeypatch, is_backward):
+    lengths, found = [3, 70, 0, 40], []
+    q, k, v, *starts = random_varlen(lengths, lengths, dim=8)
+    find = Packing.find_ranked
+
+    def recording(self, config, *arguments):
+        task = find(self, config, *arguments)
+        if config.transposed == is_backward and thread_index() == 0:
+            found.append(task)
+        return task
+
+    monkeypatch.setattr(Packing, "find_ranked", recording)
+    if is_backward:
+        packing = {"cu_seqlens_q": starts[0], "cu_seqlens_k": starts[1]}
+        check_gradients("simulator", q, k, v, **packing, config=small_config("mma"))
+    else:
+        check_varlen("simulator", q, k, v, *starts, config=small_config("mma"))
+    real = [(batch, tile) for batch, tile in found if 32 * tile < [*lengths, 0][batch]]
+    tiles = (0, 1, 2, 0, 1, 0) if is_backward else (2, 1, 0, 1, 0, 0)
+    assert real == list(zip((1, 1, 1, 3, 3, 0), tiles, strict=True))
+
+
+def test_more_sequences_than_are_ranked_together(backend):
+    lengths = np.zeros(260, int)
+    lengths[[0, 5, 127, 128, 200, 256, 259]] = 20, 3, 1, 18, 2, 9, 5
+    q, k, v, *starts = random_varlen(lengths, lengths[::-1] + lengths, dim=8)
+    config = KernelConfig("mma", block_q=16, block_k=16, warps=1)
+    check_varlen(backend, q, k, v, *starts, config=config)

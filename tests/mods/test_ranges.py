@@ -47,6 +47,11 @@ def test_which_indices_are_proved(index, expected):
     assert is_unchecked(index) == expected
 
 
+@pytest.mark.parametrize("step", [2, -1])
+def test_an_array_whose_rows_are_not_contiguous_keeps_its_checks(step):
+    assert not is_unchecked(lambda b, h, i, j: j, np.zeros(24, np.float32)[::step])
+
+
 def test_lengths_on_the_device_prove_nothing():
     assert not is_unchecked(lambda b, h, i, j: j, key_range=np.array([[0, 8], [0, 8]]))
 

@@ -9,7 +9,15 @@ import numba_fa
 from numba_fa import KernelConfig
 
 from ..gpus import GPUS
-from ..support import bfloat16, check_attention, random_qkv, skip_unless_gpu_runs
+from ..support import (
+    bfloat16,
+    check_attention,
+    check_gradients,
+    check_varlen,
+    random_qkv,
+    random_varlen,
+    skip_unless_gpu_runs,
+)
 from ..support.planning import launches_of
 
 
@@ -44,3 +52,41 @@ def test_many_queries_on_few_keys():
     q, k, v = random_qkv(2000, 40, batch=4, heads=32, dim=32)
     assert tiles_of(q, k) == (128, 64)
     check_attention("cuda", q, k, v)
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel"),
+    [
+        ((16, 49, 8, 32), "mma"),
+        ((16, 65, 8, 32), "wgmma"),
+        ((16, 49, 8, 128), "wgmma"),
+        ((2, 49, 8, 32), "wgmma"),
+    ],
+)
+def test_many_short_sequences_of_narrow_heads_take_mma(shape, kernel):
+    q, lse = np.empty(shape, bfloat16), np.empty(np.take(shape, [0, 2, 1]), np.float32)
+    forward = partial(numba_fa.attention, q, q, q)
+    for call in forward, partial(numba_fa.attention_backward, q, q, q, q, q, lse):
+        assert launches_of(call, GPUS["sm_90"])[-1].config.kernel == kernel
+
+
+@pytest.mark.gpu
+def test_a_long_sequence_among_many_short_ones():
+    lengths = np.random.default_rng(0).integers(0, 40, 300)
+    lengths[140] = 700
+    q, k, v, *starts = random_varlen(lengths, lengths, heads=2, dim=32)
+    check_varlen("cuda", q, k, v, *starts, causal=True)
+    check_gradients("cuda", q, k, v, cu_seqlens_q=starts[0], cu_seqlens_k=starts[1], causal=True)
+
+
+def test_causal_tasks_that_fit_in_pairs_are_not_split():
+    q = np.empty((10, 2387, 1, 128), bfloat16)
+    launches = launches_of(partial(numba_fa.attention, q, q, q, causal=True), GPUS["sm_90"])
+    assert [x.config.splits_keys for x in launches] == [False]
+
+
+@pytest.mark.parametrize(("tokens", "stages"), [(1024, 2), (4096, 1)])
+def test_short_backward_tasks_load_the_next_keys_early(tokens, stages):
+    q, lse = np.empty((8, tokens, 16, 128), bfloat16), np.empty((8, 16, tokens), np.float32)
+    launches = launches_of(partial(numba_fa.attention_backward, q, q, q, q, q, lse), GPUS["sm_90"])
+    assert launches[-2].config.q_stages == stages

@@ -33,6 +33,7 @@ class Problem(NamedTuple):
     head_dim_v: int
     features: Features
     packed_rows: int = 0  # in decoding, these are the queries of all heads of a GQA group
+    adds_dq: bool = False  # the tiles are for a transposed pass that adds up dQ too
 
     @property
     def widest(self) -> int:

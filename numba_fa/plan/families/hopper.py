@@ -70,7 +70,8 @@ class Hopper(Family):
             yield Tiles(128, 64, 8)
 
     def backward_tiles(self, problem: Problem, gpu: Gpu) -> Iterator[Tiles]:
-        if problem.widest <= 64:
+        # With a look-up for each score, long steps pay only because they can add up dQ.
+        if problem.widest <= 64 and (problem.adds_dq or not problem.features.scales_first):
             yield from (Tiles(128, 128, 8), Tiles(128, 96, 8))
         yield from (Tiles(128, columns, 8) for columns in (64, 48, 32))
         if problem.widest <= WIDEST_SUM and (

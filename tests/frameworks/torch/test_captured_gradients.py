@@ -29,6 +29,21 @@ def test_a_learned_table_in_every_kernel(backend, kernel, options, set_backward_
     torch.testing.assert_close(found, expected, rtol=2e-3, atol=2e-3)
 
 
+@pytest.mark.parametrize(("queries", "keys"), [(20, 140), (135, 17)])
+def test_a_table_is_summed_by_diagonals_across_blocks(
+    backend, kernel, queries, keys, set_backward_config, adds_dq
+):
+    set_backward_config(lambda _: numba_fa.KernelConfig(kernel))
+    sizes = {"heads": 1, "kv_heads": 1, "dim": 8, "dim_v": 8, "backend": backend}
+    q, k, v = (x.detach().half().requires_grad_() for x in leaves(queries, keys, **sizes))
+    table = random(queries + keys, dtype=torch.float32).to(q.device).requires_grad_()
+    run = on(backend, config=numba_fa.KernelConfig(kernel))
+    found = run(q, k, v, score_mod=lambda s, b, h, i, j: s + table[i - j + keys])
+    expected = run(q, k, v, bias=table[distances(queries, keys) + keys])
+    found, expected = (gradients(x, (q, k, v, table)) for x in (found, expected))
+    torch.testing.assert_close(found, expected, rtol=2e-3, atol=2e-3)
+
+
 def textbook(q, k, v, change):
     scores = torch.einsum("bihd,bjhd->bhij", q, k) / q.shape[-1] ** 0.5
     return torch.einsum("bhij,bjhd->bihd", change(scores).softmax(-1), v)

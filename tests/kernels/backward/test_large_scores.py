@@ -6,6 +6,7 @@ import pytest
 from numba_fa import KernelConfig, reference
 
 from ...support import (
+    Capturing,
     attend,
     bfloat16,
     check_gradients,
@@ -176,3 +177,21 @@ def test_float32_scores_have_the_same_bits_in_both_passes(backend, kernel, preci
     options = {"scale": 1e9, "precision": precision, "config": small_config(kernel)}
     _, _, dv = both_passes(backend, np.ones_like(v, shape=q.shape), q, k, v, **options)
     np.testing.assert_allclose(dv, 16, rtol=1e-5)  # the only key has all the weight
+
+
+@pytest.mark.parametrize("level", [-1e4, -1e9, np.finfo(np.float32).min])
+@pytest.mark.parametrize("name", ["bias", "score_mod"])
+def test_a_16_bit_row_with_a_huge_bias(backend, how, name, level):
+    """Padding is often hidden this way. Scores that round to one value share their weight."""
+    q, k, v = random_qkv(5, 24, dim=8, dtype=bfloat16)
+    q[:, 2] = 0
+    bias, dout = np.zeros((5, 24), np.float32), random_floats(*q.shape, dtype=bfloat16, seed=1)
+    bias[2] = level
+    given = {"bias": bias} if name == "bias" else {"score_mod": Capturing(adding, bias)}
+    found = both_passes(backend, dout, q, k, v, **given, **how)
+    for gradient, exact in zip(found, reference.attention_backward(dout, q, k, v), strict=True):
+        np.testing.assert_allclose(gradient.astype(float), exact, atol=2**-6 * abs(exact).max())
+
+
+def adding(bias):
+    return lambda s, b, h, i, j: s + bias[i, j]

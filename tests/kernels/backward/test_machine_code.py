@@ -73,6 +73,9 @@ def test_wgmma_has_a_second_loop_for_rare_cases():
     instructions = resources.count_opcodes(resources.disassemble(compiled))
     assert not re.findall(r"C75\d\d.*", compiled.log)
     assert count(instructions, r"REDG.*F32x4") == 2 * 8
+    # The usual loop starts on the exponentials between its waits for S and for dP.
+    after_s = "\n".join(resources.disassemble(compiled)).split("DEPBAR.LE gsb0, 0x1")
+    assert max(x.split("DEPBAR")[0].count("MUFU.EX2") for x in after_s[1:]) >= 12
     assert resources.local_bytes(compiled) <= SPILL_BUDGET
 
 
@@ -106,7 +109,8 @@ def test_split_queries_compile():
 
 
 @pytest.mark.parametrize(("module", "gpu"), [(backward_mma, "sm_80"), (backward_wgmma, "sm_90")])
-def test_a_learned_table_takes_one_addition_for_each_score(module, gpu):
+@pytest.mark.parametrize("sums_diagonals", [False, True])
+def test_a_learned_table_takes_one_addition_for_a_score_or_a_diagonal(module, gpu, sums_diagonals):
     table = np.empty((2, 64), np.float32)
     snapshot, _ = capture(lambda s, b, h, i, j: s + table[h, i - j], "score_mod", (*"sbhij",))
     function = snapshot.specialise((("float32", 2),), np.float32, np.float32)
@@ -114,7 +118,9 @@ def test_a_learned_table_takes_one_addition_for_each_score(module, gpu):
         score_mod=function,
         score_mod_derivative=derivative_of(function),
         capture_gradients=gradients_of(function, (0,), "float32")[0],
+        sums_diagonals=sums_diagonals,
     )
     config, instructions, compiled = build(module, gpu, 64, features, False, 1)
     assert not re.findall(r"C75\d\d.*", compiled.log)
-    assert count(instructions, "RED") == 4 * config.m_tiles * config.key_tiles
+    each = -(-(config.key_tiles + 2) // 4) if sums_diagonals else 4 * config.key_tiles
+    assert count(instructions, "RED") == config.m_tiles * each
