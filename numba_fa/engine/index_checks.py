@@ -1,4 +1,7 @@
-"""Drops the checks of a function's indices where a call's sizes show that they cannot fail."""
+"""Drops the checks of a function's indices where a call's sizes show that they cannot fail.
+
+An unchecked read also takes the array's last axis to be contiguous, so that must hold too.
+"""
 
 from dataclasses import replace
 
@@ -18,11 +21,14 @@ def without_needless_checks(call: SizedCall) -> Spec:
         if (function := getattr(features, name)) and (arrays := spec.captured_by(name)):
             shapes = [summarised.get(x, call.layout(x).shape) for x in arrays]
             in_range = arrays_read_in_range(function, call.scores_shape, shapes)
-            unchecked = tuple(i for i in in_range if _has_contiguous_rows(call.layout(arrays[i])))
+            unchecked = tuple(
+                i for i in in_range if _has_contiguous_rows(shapes[i], call.layout(arrays[i]))
+            )
             changed = {name: function.replaced(function.frozen, unchecked=unchecked)}
             features = replace(features, **changed)
     return replace(spec, features=features)
 
 
-def _has_contiguous_rows(layout: Layout) -> bool:
-    return layout.shape[-1:] <= (1,) or layout.strides[-1] == layout.item_bytes
+def _has_contiguous_rows(shape: tuple[int, ...], layout: Layout) -> bool:
+    """The function sees `shape`. A summary's copy of a broadcast axis has only one element."""
+    return shape[-1:] <= (1,) or layout.strides[-1] == layout.item_bytes

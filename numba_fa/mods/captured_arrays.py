@@ -69,7 +69,11 @@ class ArrayView:
         cls, array: CapturedArray, dtype: str, ndim: int, real: type, is_unchecked: bool
     ) -> "ArrayView":
         data = Pointer(array.data.memory, array.data.address, DTYPES[dtype])
-        return cls(data, array[1:5][:ndim], array[5:][:ndim], real, is_unchecked)
+        shape, strides = array[1:5][:ndim], array[5:][:ndim]
+        has_rows = all(shape) and shape[-1:] > (1,)
+        if is_unchecked and has_rows and strides[-1] != DTYPES[dtype].itemsize:  # a GPU would err
+            raise RuntimeError(f"an array with strides {strides} was taken to be contiguous")
+        return cls(data, shape, strides, real, is_unchecked)
 
     @property
     def ndim(self) -> int:

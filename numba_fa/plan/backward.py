@@ -58,10 +58,11 @@ def plan_backward(call: SizedCall, gpu: Gpu) -> list[Launch]:
 
 def _choose_passes(call: SizedCall, gpu: Gpu) -> tuple[BackwardSpecialisation, ...]:
     spec, dims = for_short_sequences(call, gpu), (call.head_dim, call.head_dim_v)
-    passes = _passes(spec, gpu, dims, not spec.deterministic)
+    is_short = spec is not call.spec
+    passes = _passes(spec, gpu, dims, not (spec.deterministic or is_short))
     last = passes[-1]
     fewest_keys = FAMILIES[last.kernel].fewest_blocks_to_add * passes[last.follows_gate].block_q
-    fewest_keys //= 1 + (last.dropout or last.scales_first)  # a second pass would repeat those
+    fewest_keys //= 1 + (last.dropout or last.scales_first)  # two passes would do that work twice
     if last.follows_gate and _keys_per_query(call, _TYPICAL_SKEW) < fewest_keys:
         return _passes(spec, gpu, dims, False)
     return passes

@@ -11,8 +11,9 @@ from .buffers import SizedCall
 from .families import FAMILIES
 from .families.family import Family, Problem, Tiles
 
-_SHORT = 64  # tokens, and also columns
-_MANY_SHORT = 128  # heads of sequences; fewer are not worth another kernel
+_SHORT = 64  # a short sequence has at most so many tokens, and a narrow head so many columns
+_SHORT_MEAN = 48  # packed sequences differ, so their mean length must be lower
+_FEWEST_SHORT = 128  # with a smaller batch x heads, the gain is not worth another kernel
 _SHORT_CONFIG = KernelConfig("mma", block_q=_SHORT, block_k=_SHORT)
 
 
@@ -21,13 +22,16 @@ def for_short_sequences(call: SizedCall, gpu: Gpu) -> Spec:
 
     Such a task is mostly waiting, and "mma" runs many of them at once on each multiprocessor.
     """
-    spec, longest = call.spec, max(call.q.layout.shape[1], call.k.layout.shape[1])
-    if spec.queries == "packed":  # the host knows only the mean
-        longest = 4 * longest // max(3 * call.batch, 1)
-    if max(longest, call.head_dim, call.head_dim_v) > _SHORT or spec.config != KernelConfig():
-        return spec
-    is_plain = spec.kv_element.bytes == 2 and not spec.features.cached
-    suits = is_plain and call.batch * call.heads >= _MANY_SHORT and gpu.capability >= (8, 0)
+    spec, tokens = call.spec, max(call.q.layout.shape[1], call.k.layout.shape[1])
+    suits = (
+        tokens <= (_SHORT_MEAN * call.batch if spec.queries == "packed" else _SHORT)
+        and max(call.head_dim, call.head_dim_v) <= _SHORT
+        and call.batch * call.heads >= _FEWEST_SHORT
+        and spec.kv_element.bytes == 2
+        and not spec.features.cached
+        and spec.config == KernelConfig()
+        and gpu.capability >= (8, 0)
+    )
     return replace(spec, config=_SHORT_CONFIG) if suits else spec
 
 

@@ -80,7 +80,7 @@ class BackwardSpecialisation(Specialisation):
 
     @cached_property
     def has_varying_slope(self) -> bool:
-        """Whether `score_mod`'s derivative is no constant. It is 1 if the function adds a bias."""
+        """Whether `score_mod`'s derivative depends on the score or its position."""
         derivative = self.score_mod_derivative
         return derivative is not None and any(map(derivative.uses, range(5)))
 

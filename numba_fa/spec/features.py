@@ -26,7 +26,7 @@ class Features:
     bias: Element | None = None
     score_mod: Any = None
     score_mod_derivative: Any = None
-    capture_gradients: Any = None  # the planner gives this to the pass that adds them up
+    capture_gradients: Any = None  # this adds up the gradients of the arrays that `score_mod` reads
     sums_diagonals: bool = False  # that function treats all the scores of a diagonal alike
     sinks: Element | None = None
     dropout: bool = False

@@ -325,7 +325,7 @@ class HopperBackward(BackwardSpecialisation, HopperSpecialisation):
 
     # Two warpgroups hold the same keys, since one lacks the registers for both dK and dV.
     shares_weights: bool = False
-    has_short_tasks: bool = False
+    has_short_tasks: bool = False  # tasks have few steps, so the next one's tiles must come early
 
     @cached_property
     def all_warps(self) -> int:

@@ -214,3 +214,14 @@ def test_every_step_follows_the_producers_search(backend, options):
     check_gradients(
         backend, q, k, v, mask=mask, **options, config=KernelConfig("wgmma", block_k=64)
     )
+
+
+def test_a_summary_of_an_array_that_is_broadcast_along_its_rows(backend):
+    q, k, v = random_qkv(20, 64, dim=8)
+    shown = np.arange(20)[:, None] % 2 == 0
+    library = np if backend == "simulator" else pytest.importorskip("cupy")
+    mask_mod = reading(library.broadcast_to(to_backend(backend, shown), (20, 64)))
+    arrays = to_backend(backend, (q, k, v))
+    summary = numba_fa.block_summary(*arrays[:2], mask_mod=mask_mod, backend=backend)
+    options = {"block_summary": summary, "config": small_config("mma"), "backend": backend}
+    assert_accurate(to_host(numba_fa.attention(*arrays, **options)), q, k, v, mask=shown)

@@ -18,7 +18,11 @@ MOST_QUERIES = 2**16
 # task. Sizes in between get a kernel of one extreme or the other.
 _QUERIES = 1, FEW_TOKENS, FEW_TOKENS + 1, 4096
 _KEYS = 16, 2048, 2 * MOST_QUERIES
-_BATCH_HEADS_AND_KV_HEADS = *((1, group, 1) for group in (1, 4, 16, 32, 128)), (64, 8, 8)
+_BATCH_HEADS_AND_KV_HEADS = (
+    *((1, group, 1) for group in (1, 4, 16, 32, 128)),
+    (64, 8, 8),
+    (64, 8, 2),
+)
 
 
 def kernels_for(workload: Workload, gpu: Gpu) -> list[KernelSpec]:

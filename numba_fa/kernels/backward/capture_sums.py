@@ -60,9 +60,8 @@ class CaptureSums(NamedTuple):
         lane, sequence = thread_index() % 32, task.sequence
         for first in unroll(range(-1, ds.shape[1] + 1, 4)):
             total = _diagonal_sum(ds, m, first)
-            for i in unroll(
-                range(1, 4)
-            ):  # a row's four lanes have the same sums, and take one each
+            # A row's four lanes get the same sums, so each keeps one of every four.
+            for i in unroll(range(1, 4)):
                 other = _diagonal_sum(ds, m, first + i)
                 total = other if lane % 4 == i else total
             ahead = int32(8 * (first + lane % 4) - lane // 4 - lead)
@@ -75,7 +74,7 @@ class CaptureSums(NamedTuple):
 
 @device
 def _diagonal_sum(x: Registers, m: int, j: int) -> Real:
-    """Return the sum of the elements of 16 rows whose column - row is 8 j - `row_of(0, 0)`."""
+    """Return the sum along the diagonal that crosses the lane's upper row at column 8 j."""
     if j > x.shape[1]:
         return ZERO
     lane = thread_index() % 32

@@ -61,12 +61,12 @@ class Derivatives(NamedTuple):
         self.find_weights(scores, pattern, block)
 
     def look_ahead(self, pattern: Registers, block: Block, is_partial: bool) -> None:
-        """Do the part of `recompute_weights` that needs no scores."""
+        """Evaluate any mask into the bits of `pattern`, which can be done while S is computed."""
         corner = self.first_row, block.column
         self.params.mask.look_ahead(self.config, pattern, block.task, corner, is_partial)
 
     def find_weights(self, scores: Registers, pattern: Registers, block: Block) -> None:
-        """Do the rest of `recompute_weights`."""
+        """Replace S by P = exp(S - lse), given the `pattern` that `look_ahead` has found."""
         config, scoring, task = self.config, self.params.scoring, block.task
         scoring.scale.apply_tanh(config, scores)
         if config.softcapped:

@@ -114,7 +114,7 @@ class Mask(NamedTuple):
     def look_ahead(
         self, config: Specialisation, bits: Registers, task: Task, corner: Corner, is_partial: bool
     ) -> None:
-        """Do the half of `apply` that needs no scores: evaluate any pattern into `bits`."""
+        """Evaluate any pattern into `bits`, if the block `is_partial`. This needs no scores."""
         if config.patterned:
             for i in unroll(range(bits.size)):
                 bits[i // bits.shape[1], i % bits.shape[1]] = 0
@@ -130,7 +130,7 @@ class Mask(NamedTuple):
         corner: Corner,
         failed: bool,
     ) -> None:
-        """Do the other half of `apply`."""
+        """Do what `apply` does, given the `bits` that `look_ahead` has found."""
         first_query, first_key = corner
         sequence, end_key = task.sequence, int32(first_key + config.block_k)
         queries = range(first_query, first_query + 16 * scores.shape[0])

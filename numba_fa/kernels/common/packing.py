@@ -22,7 +22,8 @@ from .faults import CU_SEQLENS_K, CU_SEQLENS_Q, MAX_SEQLEN_K, MAX_SEQLEN_Q, NO_F
 from .tables import Integers
 
 # An extent holds a sequence's start and length in Q, its start and length in K, and its fault.
-# The nth extent also holds the sequence of rank n, and its starts if all lay in the order of rank.
+# The nth extent also names the sequence of rank n, and the starts that it would have if the batch
+# were sorted by rank. Ranks rise with the length, within each run of `_RANKED_TOGETHER` sequences.
 _Q, _K, _FAULT, _RANKED, _RANKED_Q, _RANKED_K, EXTENT_WORDS = 0, 2, 4, 5, 6, 7, 8
 
 _RANKED_TOGETHER = 128  # a sort of more sequences would take longer than it could save
@@ -168,7 +169,7 @@ def check_and_rank(config: PackingConfig, work: PackingCheck) -> None:
 
 @device
 def _rank(packing: Packing, batch: int) -> None:
-    """Place a sequence after all its neighbours that are shorter."""
+    """Rank a sequence above the shorter ones of its run, and above earlier ones of its length."""
     first = int32(batch // _RANKED_TOGETHER * _RANKED_TOGETHER)
     own = int(packing.extent(batch)[_Q + 1]) + int(packing.extent(batch)[_K + 1])
     rank, q_start, k_start = first, int(packing.extent(first)[_Q]), int(packing.extent(first)[_K])

@@ -30,14 +30,14 @@ class KeyBlocks(NamedTuple):
         return self._warp_uniform(self.mask.key_span(self.config, self.task)[0])
 
     def after(self, key: int) -> int:
-        """Return the first key of the next such block. The block at `key` must be acquired."""
+        """Return the first key of the next block that is not fully masked, before K's release."""
         if self.config.announces_steps:
             return self.pipelines.steps.read()[0].column
         key += self.config.block_k
         return self._warp_uniform(self.mask.next_unmasked(self.config, self.task, key, self.end))
 
     def look_ahead(self, pattern: Registers, first_query: int, key: int) -> int:
-        """Evaluate any pattern for a warp's scores in the block at `key`, and return `after`."""
+        """Evaluate any pattern in the block at `key`, and return the next block's first key."""
         config, corner = self.config, (first_query, key)
         if config.announces_steps:
             step, is_partial = self.pipelines.steps.read()

@@ -98,7 +98,10 @@ class Pipeline(NamedTuple):
         return self.tile()
 
     def wait_again(self) -> None:
-        """Repeat `acquire`'s wait. It ends at once, but ptxas moves no other wait across a loop."""
+        """Wait for the stage that is already full, to limit how ptxas orders the code.
+
+        This ends at once, but it is a loop, and ptxas does not move a later `wgmma_wait` before it.
+        """
         _wait(self._full(), self.position[1])
 
     def release(self) -> None:

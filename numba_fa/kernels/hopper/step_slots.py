@@ -16,7 +16,10 @@ from .task_slots import uniform_word
 
 @struct
 class StepSlots(NamedTuple):
-    """Each stage of `pipeline` names the next step, and says if its own block is partly hidden."""
+    """Each stage of `pipeline` has a slot, which names the step that comes after that stage.
+
+    A task's stage so names its first step. A step's stage also says if its block is partly hidden.
+    """
 
     pipeline: Pipeline
     words: Pointer

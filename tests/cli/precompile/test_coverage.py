@@ -131,6 +131,21 @@ def test_calls_of_other_sizes_need_no_other_kernel(chosen, arch, dtype, head_dim
     assert len(used) > 0.7 * len(names)  # or it compiles much that no call needs
 
 
+def test_many_short_sequences_need_no_other_kernel(chosen):
+    names = chosen(
+        "--arch 90 --dtype float16 --head-dim 64 --form varlen --features causal dropout --backward"
+    )
+    for tokens, kv_heads, options in product(
+        [8, 32, 48], [2, 8], [{"causal": True}, {"dropout": 0.1, "seed": 1}]
+    ):
+        q, k = (empty("float16", 64 * tokens, heads, 64) for heads in (8, kv_heads))
+        starts, lse = empty("int32", 65), empty("float32", 8, 64 * tokens)
+        options = options | {"cu_seqlens_q": starts, "cu_seqlens_k": starts}
+        forward = partial(numba_fa.attention_varlen, q, k, k, **options)
+        for call in forward, partial(numba_fa.attention_backward, q, q, k, k, q, lse, **options):
+            assert planned(call, ARCHITECTURES["sm_90"]) <= names
+
+
 def test_packed_steps_need_no_other_kernel(chosen):
     features = "--features causal,tree_mask,rotary:float32 causal,batch_invariant"
     names = chosen(
