@@ -100,12 +100,9 @@ class HopperSpecialisation(Specialisation):
     # ---- Registers ----
 
     @cached_property
-    def _producer_looks_up(self) -> bool:
-        return self.dynamic_schedule or self.per_task_key_range
-
-    @cached_property
     def _register_shares(self) -> tuple[int, int]:
-        shares = _REGISTERS_WITH_LOOKUPS if self._producer_looks_up else _REGISTERS
+        looks_up = self.dynamic_schedule or self.per_task_key_range
+        shares = _REGISTERS_WITH_LOOKUPS if looks_up else _REGISTERS
         if self.converts or self.lists_tasks:
             shares = _REGISTERS_TO_CONVERT if self.converts else _REGISTERS_TO_GATHER
         return shares.get(self.groups, (0, 0))
@@ -361,9 +358,16 @@ class HopperBackward(BackwardSpecialisation, HopperSpecialisation):
         return weights if self.shares_weights else self.ds_values
 
     @cached_property
-    def _producer_looks_up(self) -> bool:
-        """The consumers have more use for the registers that a summary's search would take."""
-        return self.per_task_key_range
+    def _register_shares(self) -> tuple[int, int]:
+        """A producer that searches a summary gets more registers only if the consumers have spare.
+
+        One that looks up lengths always gets some more, since short tasks would wait for it.
+        """
+        has_room = self.registers_needed + SPARE_REGISTERS <= _REGISTERS_TO_GATHER[2][1]
+        shares = _REGISTERS_WITH_LOOKUPS if self.per_task_key_range else _REGISTERS
+        if self.converts or (self.dynamic_schedule and has_room):
+            shares = _REGISTERS_TO_CONVERT if self.converts else _REGISTERS_TO_GATHER
+        return shares.get(self.groups, (0, 0))
 
     @cached_property
     def announces_steps(self) -> bool:

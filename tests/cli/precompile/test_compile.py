@@ -64,7 +64,7 @@ def test_each_option_shows_in_the_kernels(listing):
     assert "append" in text("--form paged --append")
     assert "varlen" not in text("--form paged")
     assert "varlen" in text("--form paged --packed")
-    assert "forward_mma" not in text("--queries 17")
+    assert "forward_mma" not in text("--queries 65")
     assert "wgmma" not in text("--kernel mma")
     assert "sinks=float32" in text("--features sinks:float32")
     assert "precision=tf32" in " ".join(listing("--arch sm_90 --dtype float32 --features tf32"))

@@ -67,6 +67,8 @@ def random_call(rng, dtype, head_dims, form, features, deterministic=(False, Tru
 
     dim, dim_v = int(head_dims.split(":")[0]), int(head_dims.split(":")[-1])
     batch, kv_heads, tokens, keys = length(12), length(4), length(700), length(20_000)
+    if rng.random() < 0.1:  # many short sequences
+        batch, tokens, keys = 100 + length(100), length(70), length(70)
     heads = kv_heads * length(16)
     rows = (batch * tokens,) if form == "varlen" else (batch, tokens)
     q = empty(dtype, *rows, heads, dim)
