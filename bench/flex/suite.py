@@ -5,7 +5,7 @@ import os
 import tempfile
 import time
 from argparse import Namespace
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, as_completed, wait
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, wait
 from contextlib import ExitStack
 from fnmatch import fnmatchcase
 
@@ -14,8 +14,6 @@ from ..report import Column, Results
 from . import worker
 from .cases import FLEX_CASES
 from .worker import DIRECTIONS, OURS, PEER, Row
-
-_PATIENCE = 60  # seconds; after this, ready cases are timed although others still compile
 
 
 def measure(options: Namespace) -> Results:
@@ -35,14 +33,12 @@ def measure(options: Namespace) -> Results:
         compiling = {
             workers[x].submit(worker.prepare, FLEX_CASES[x], options.dtype, lock): x for x in names
         }
-        wait(compiling, _PATIENCE)  # compilers that take all cores would slow the timed calls
-        for compiled in as_completed(compiling):
-            name = compiling[compiled]
+        wait(compiling)  # compilers that take all cores would slow the timed calls
+        for compiled, name in compiling.items():
             rows[name] = {}
             for direction in DIRECTIONS:
                 row = rows[name][direction] = _run(workers[name], compiled, direction)
                 say(f"{name}, {direction}: {_describe(row)}")
-    rows = {name: rows[name] for name in names}
     wrong = [
         f"{name}, {direction}: {_describe(row)}"
         for name in names
