@@ -24,8 +24,8 @@ from ...support import (
 )
 from ..test_combinations import Draw
 
-# With those of the first kind, a pass of its own always makes dQ.
-REFINING = "bias", "score_mod", "softcap"
+# Those of the first kind take registers, so that a pass of its own often makes dQ.
+MODIFIERS = "bias", "score_mod", "softcap"
 OTHERS = "causal", "window", "key_range", "mask", "mask_mod", "alibi_slopes", "sinks", "dropout"
 
 
@@ -90,15 +90,22 @@ def run(entry, backend, how, features, dtype):
 @pytest.mark.parametrize("entry", [dense, varlen])
 def test_any_combination(backend, how, entry, half):
     pool = OTHERS + (
-        REFINING if how.get("deterministic") or how["config"].kernel == "simple" else ()
+        MODIFIERS if how.get("deterministic") or how["config"].kernel == "simple" else ()
     )
     features = set(random.Random(f"{entry.__name__} {how}").sample(pool, len(pool))[half::2])
     run(entry, backend, how, features, bfloat16 if half else np.float16)
 
 
+@pytest.mark.usefixtures("adds_dq")
+@pytest.mark.parametrize("features", [{"bias", "causal", "sinks"}, {"score_mod", "mask"}], ids=min)
+def test_modified_scores_while_adding_up_dq(features):
+    how = {"config": KernelConfig("mma", block_q=32, block_k=32, warps=2)}
+    run(dense, "simulator", how, features, np.float16)
+
+
 @pytest.mark.parametrize(("entry", "dtype"), [(dense, np.float64), (varlen, np.float32)])
 def test_wide_dtypes_keep_their_precision_with_everything_on(backend, entry, dtype):
-    run(entry, backend, {"config": small_config("simple")}, {*OTHERS, *REFINING}, dtype)
+    run(entry, backend, {"config": small_config("simple")}, {*OTHERS, *MODIFIERS}, dtype)
 
 
 @pytest.mark.parametrize("kernel", ["mma", "wgmma"])
