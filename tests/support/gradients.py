@@ -50,24 +50,10 @@ def assert_accurate_gradients(gradients, dout, q, k, v, out=None, **options):
         if q.dtype == np.float64:  # the reference is no better, so the rule says nothing
             allowed = 1e-12 * largest + last_place(gradient.dtype, largest)
         else:
-            rounded = (expected if name == "sinks" else plain[name]).astype(gradient.dtype)
-            usual = np.abs(rounded.astype(np.float64) - expected).max(initial=0)
-            if name == "sinks":
-                usual = np.hypot(usual, _usual_error_of_dsinks(plain, dout, q, k, v, **options))
-            allowed = 3 * usual + last_place(q.dtype, largest)
+            rounded = plain[name].astype(gradient.dtype).astype(np.float64)
+            allowed = 3 * np.abs(rounded - expected).max(initial=0) + last_place(q.dtype, largest)
         error = np.abs(gradient.astype(np.float64) - expected).max(initial=0)
         assert error <= allowed, f"d{name}"
-
-
-def _usual_error_of_dsinks(plain, *arrays, **options):
-    """Add the errors of the textbook's terms in quadrature.
-
-    The error of their sum is as large on average, but in so few values it may be near 0 by chance.
-    """
-    if "sinks" not in plain:
-        return 0
-    errors = plain["sinks"] - _plain(*(x.astype(np.float64) for x in arrays), **options)["sinks"]
-    return np.sqrt((errors**2).sum(axis=1).max(initial=0))
 
 
 def _plain(dout, q, k, v, layout="bshd", dlse=0.0, **options):
@@ -78,7 +64,6 @@ def _plain(dout, q, k, v, layout="bshd", dlse=0.0, **options):
         dout, q, k, v = (swapped(x, layout) for x in (dout, q, k, v))
         *gradients, dbias, dsinks = textbook_backward(dout, dlse, q, k, v, **formula)
         gradients = [swapped(x, layout) for x in gradients]
-        dsinks = np.concatenate(dsinks, axis=1)
     else:
         return dict(zip("qkv", map(np.zeros_like, (q, k, v)), strict=True))
     plain = dict(zip("qkv", gradients, strict=True)) | {"sinks": dsinks}
@@ -90,8 +75,8 @@ def _plain_packed(dout, dlse, q, k, v, options, formula):
     batch, heads = len(starts[0]) - 1, q.shape[1]
     dq, dk, dv = (np.zeros(x.shape) for x in (q, k, v))
     dbias = np.zeros((batch, heads, options.get("max_seqlen_q", 0), options.get("max_seqlen_k", 0)))
-    dlse = np.broadcast_to(dlse, (heads, len(q)))
-    dsinks = dlse.astype(np.float64)  # in a row that sees no key, the sink has all the weight
+    dlse, dsinks = np.broadcast_to(dlse, (heads, len(q))), np.zeros(heads)
+    sees_no_key = np.ones(len(q), bool)
     for b in range(batch):
         rows, keys = (slice(*x[b : b + 2]) for x in starts)
         if len(q[rows]) and len(k[keys]):
@@ -100,5 +85,6 @@ def _plain_packed(dout, dlse, q, k, v, options, formula):
             [dq[rows]], [dk[keys]], [dv[keys]], [ds], share = textbook_backward(*arrays, **own)
             if "bias" in options:
                 dbias[b, :, : ds.shape[1], : ds.shape[2]] = ds
-            dsinks[:, rows] = share[0]
-    return dq, dk, dv, dbias, dsinks
+            dsinks += share
+            sees_no_key[rows] = False
+    return dq, dk, dv, dbias, dsinks + dlse[:, sees_no_key].sum(axis=1)

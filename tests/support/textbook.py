@@ -14,7 +14,7 @@ def textbook(q, k, v, **options):
 
 @np.errstate(all="ignore")
 def textbook_backward(dout, dlse, q, k, v, score_mod_derivative=None, **options):
-    """What autograd makes of `textbook`: dq, dk, dv, each score's dbias, and each row's dsinks."""
+    """What autograd makes of `textbook`: dq, dk, dv, dbias at the scores' shape, and dsinks."""
     x, dtype = _steps(q, k, v, **options), q.dtype
     dout, keys = dout.astype(x.q.dtype).swapaxes(1, 2), k.shape[1]
 
@@ -37,7 +37,7 @@ def textbook_backward(dout, dlse, q, k, v, score_mod_derivative=None, **options)
         for each in (dscores.swapaxes(2, 3) @ x.q, x.dropped.swapaxes(2, 3) @ dout)
     )
     gradients = (each.swapaxes(1, 2) for each in (rounded(dscores @ x.k), dk, dv))
-    return *gradients, dbias, dsinks.sum(axis=3)
+    return *gradients, dbias, dsinks.sum(axis=(0, 2, 3))
 
 
 @np.errstate(all="ignore")
