@@ -96,7 +96,7 @@ def _keys_per_query(call: SizedCall, skew: int = 1, is_last: bool = False) -> in
     """Estimate the keys of a typical query or of the last, in a sequence `skew` times the mean."""
     tokens, keys, (left, right) = call.tokens, call.keys, call.scalars.window
     if call.spec.queries == "packed":
-        tokens, keys = (x.layout.shape[1] // max(call.batch // skew, 1) for x in (call.q, call.k))
+        tokens, keys = (call.guess_length(x.layout.shape[1], skew) for x in (call.q, call.k))
     if right is not None:
         diagonal = min(tokens, keys)
         end = diagonal if call.spec.top_left else keys
@@ -214,7 +214,7 @@ class _Planner:
         entries, columns, _, _ = self.given[streamed].layout.shape
         all_kv_heads, section = entries * call.kv_heads, 1
         if config.varlen:
-            columns = call.longest_likely(columns)
+            columns = call.guess_length(columns, LONGEST_SKEW)
         if config.triangular or config.varlen:
             row_bytes = (config.head_dim + config.head_dim_v) * call.q.layout.item_bytes
             row_bytes += 4 * config.head_dim * config.adds_dq  # the float32 sums of dQ

@@ -103,9 +103,9 @@ class SizedCall(Buffers):
     def scores_shape(self) -> tuple[int, int, int, int]:
         return self.batch, self.heads, self.tokens, self.keys
 
-    def longest_likely(self, total: int) -> int:
-        """Guess the longest of the packed sequences that have so many tokens in all."""
-        return total // max(self.batch // LONGEST_SKEW, 1)
+    def guess_length(self, total: int, skew: int) -> int:
+        """Return `skew` times the mean length of packed sequences with `total` tokens in all."""
+        return total // max(self.batch // skew, 1)
 
 
 def swap_heads(axes: tuple[int, ...]) -> tuple[int, ...]:

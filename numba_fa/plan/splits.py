@@ -21,14 +21,14 @@ from ..spec.gpu import Gpu
 from ..spec.launch import Launch
 from ..spec.scalars import MAX_TOKENS
 from ..spec.specialisation import Specialisation, round_up
-from .buffers import SizedCall, ceil_div, check_blocks
+from .buffers import LONGEST_SKEW, SizedCall, ceil_div, check_blocks
 from .families import FAMILIES
 from .params import packing_check, sequences
 from .summaries import mask_params
 
 _LEAST_GAIN = 0.9  # a kernel that can pack and split is a little slower, and one more to compile
 _SMALL_TILE_LOSS = 0.2  # smaller tiles take about this much longer for the same scores
-_FULL_STEP = 128  # keys
+_FULL_STEP = 128  # a step of so many keys runs at full speed
 _KEYS_PER_TASK = 128  # starting and ending a task takes as long as so many keys
 _FEWEST_SCORES = 2**17  # a multiprocessor takes some microseconds for these
 _MOST_STEPS = 2**29  # the device adds up all tasks' steps in 32 bits
@@ -109,7 +109,7 @@ def schedule(call: SizedCall, config: Specialisation, splits: int, gpu: Gpu) -> 
     rows = check_blocks(tokens * call.group // group, "q", call.layouts[0].shape)
     if config.varlen:
         tiles, keys = rows // config.block_q + call.batch + 1, call.k.layout.shape[1]
-        keys = call.longest_likely(keys) if call.spec.keys == "packed" else keys
+        keys = call.guess_length(keys, LONGEST_SKEW) if call.spec.keys == "packed" else keys
     else:
         tiles, keys = ceil_div(rows, config.block_q), call.keys // splits
     if config.lists_tasks:
