@@ -18,7 +18,7 @@ _SHARED_BYTES = 227 * 1024  # every sm_90 GPU has so many for a block
 _MOST_STAGES = 4
 # At most there are two barriers for each stage of five pipelines, two tasks, and two task numbers.
 _CONTROL_BYTES = 16 * (2 + 3 * _MOST_STAGES + 1) + 2 * 64 + 16
-STEP_WORDS = 3  # a stage that announces a step has so many more
+STEP_WORDS = 3  # the producer announces a step in so many words of shared memory
 
 # This maps the number of consumer warpgroups to the registers of a producer and a consumer thread.
 _REGISTERS = {2: (24, 240), 3: (32, 160), 4: (32, 112)}

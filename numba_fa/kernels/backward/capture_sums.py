@@ -84,7 +84,7 @@ def _diagonal_sum(x: Registers, m: int, j: int) -> Real:
 
 @device
 def _gather(x: Registers, m: int, j: int, c: int, lane: int) -> Real:
-    """Fetch the terms of that sum in one column of the tiles, from the lane that has them."""
+    """Return one lane's terms of `_diagonal_sum`, from the lane that holds their columns."""
     wraps = lane // 4 < column_of(0, c)
     sent = _in_lane(x, m, j - 1, c) if wraps else _in_lane(x, m, j, c)
     return from_lane(sent, int32((lane + 4 * column_of(0, c)) % 32))

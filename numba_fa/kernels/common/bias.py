@@ -35,7 +35,7 @@ class Bias(NamedTuple):
     def _add_transposed(
         self, config: Any, scores: Registers, factor: Real, task: Task, corner: Corner
     ) -> None:
-        """A column is a query here, and all the lane's values in it lie near one address."""
+        """Add the bias to a whole block of transposed scores, with one address for each query."""
         key, token = corner[0] + row_of(0, 0), corner[1] + column_of(0, 0)
         first = self.table.at(task.batch, task.head, token, key)
         for i in unroll(range(scores.size)):

@@ -84,7 +84,7 @@ class Task(NamedTuple):
         return corner[1] + config.block_k <= self.sequence.end_key
 
     def has_all_scores(self, config: Specialisation, corner: Corner) -> bool:
-        """Return whether all of the warp's queries exist too."""
+        """Return whether all keys of the block at `corner`, and all the warp's queries, exist."""
         return self.has_all_keys(config, corner) & (corner[0] + config.warp_rows <= self.queries())
 
     def locate(self, config: Specialisation, query: int, key: int) -> tuple[int, int, int]:

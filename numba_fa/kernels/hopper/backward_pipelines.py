@@ -65,7 +65,10 @@ class BackwardPipelines(NamedTuple):
         return self.first_steps.read()[0] if self.config.announces_steps else walk.first()
 
     def announcement(self, step: Step) -> tuple[Step, bool]:
-        """With a pattern, return the next step, and whether this one's block is partly hidden."""
+        """Return the next step and whether this block is partly hidden, as the producer found.
+
+        Without a pattern the producer announces nothing, and this returns `step` and False.
+        """
         return self.steps.read() if self.config.announces_steps else (step, False)
 
     def as_shared_tiles(self, tiles: Tiles, rows: int) -> tuple[SharedTile, SharedTile]:
