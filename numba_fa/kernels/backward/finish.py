@@ -98,7 +98,10 @@ class SinkGradient(NamedTuple):
 
 
 def finish_dsinks(config: BackwardSpecialisation, work: SinkGradient) -> None:
-    """Write a head's dsinks per block. A sink is a key whose value is 0, so dS = P (0 - delta)."""
+    """Write a head's dsinks per block. A sink is a key whose value is 0, so dS = P (0 - delta).
+
+    All rows' terms go into one sum, and mostly cancel. So P is computed in the type of that sum.
+    """
     head, total = block_index(), config.total(0)
     element: Any = config.sinks
     sink = multiply(config.real(work.sinks.number(element, 0, head, 0, 0)), work.scale.per_logit)
@@ -109,8 +112,9 @@ def finish_dsinks(config: BackwardSpecialisation, work: SinkGradient) -> None:
             base, shift = work.notes.at(config, row, BASE)[0], work.notes.at(config, row, SHIFT)[0]
             is_keyless = shift == MINUS_INFINITY  # then the sink has all the weight
             shift += ZERO if config.refines else work.notes.at(config, row, RESIDUE)[0]
-            excess = minus_base(sink, base) if base else sink
-            total -= delta if is_keyless else exp2(fma(excess, work.scale.magnitude, shift)) * delta
+            excess = config.total(minus_base(sink, base) if base else sink)
+            weight = exp2(fma(excess, config.total(work.scale.magnitude), config.total(shift)))
+            total -= delta if is_keyless else weight * delta
     by_warp = shared_memory(config.total)
     total = butterfly_sum(total, 5)
     if thread_index() % 32 == 0:
