@@ -25,7 +25,7 @@ from ..spec.layout import Layout
 from ..spec.scalars import Scalars
 from ..spec.specialisation import Specialisation
 from .bias_gradient import bias_sums
-from .buffers import LONGEST_SKEW, SizedCall, ceil_div, check_blocks
+from .buffers import LONGEST_SKEW, SizedCall, ceil_div, check_blocks, task_counter
 from .capture_gradients import backward_features, capture_sums
 from .checks import check_attention
 from .copies import copy_launch, staged, zero_launch
@@ -232,7 +232,7 @@ class _Planner:
         tasks = self._query_tasks(config)
         q, dout, out = (self.used[name].tensor() for name in ("q", "dout", "out"))
         sinks = call["sinks"].table(trailing_axes=2) if config.sinks else ABSENT
-        scratch = self.stats, self.gate, self.query_sums
+        scratch = self.stats, self.gate, self.query_sums, task_counter(call).number
         params = Preparation(q, dout, out, lse, dlse, has_dlse, sinks, tasks, *scratch)
         return Launch(prepare, config, params, tasks.schedule.tasks(), self.gpu.overlaps_kernels)
 

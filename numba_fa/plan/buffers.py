@@ -125,3 +125,8 @@ def check_blocks(blocks: int, array: str, shape: Any) -> int:
             f"{2**31 - 1:,}; split the batch"
         )
     return blocks
+
+
+def task_counter(call: Buffers) -> Buffer:
+    """Return the word in which persistent blocks count their tasks. Each kernel leaves it at 0."""
+    return call.shared_scratch("task counter", (1, 1, 1, 1), "int32")

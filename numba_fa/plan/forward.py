@@ -77,7 +77,7 @@ def plan_forward(call: SizedCall, gpu: Gpu) -> list[Launch]:
         listed,
     )
     launches += summaries + family.forward_launches(call, gpu, config, params, arrays)
-    if (config.lists_tasks or config.varlen) and gpu.overlaps_kernels:
+    if config.dynamic_schedule and gpu.overlaps_kernels:
         launches[-1] = launches[-1]._replace(starts_early=True)
     if splits > 1:
         launches.append(merge_splits_launch(config, params, out, gpu))

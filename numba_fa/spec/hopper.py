@@ -24,7 +24,7 @@ STEP_WORDS = 3  # the producer announces a step in so many words of shared memor
 _REGISTERS = {2: (24, 240), 3: (32, 160), 4: (32, 112)}
 # The producer needs more registers if it looks up lengths, pages or a summary.
 _REGISTERS_WITH_LOOKUPS = _REGISTERS | {2: (40, 232)}
-# It needs more still to follow a list of tasks and to gather rows.
+# It needs more still to follow a list of tasks, or to gather wide rows.
 _REGISTERS_TO_GATHER = _REGISTERS | {2: (56, 224)}
 # To convert values, it holds them in registers while their loads are in flight.
 _REGISTERS_TO_CONVERT = {2: (88, 208)}
@@ -103,7 +103,7 @@ class HopperSpecialisation(Specialisation):
     def _register_shares(self) -> tuple[int, int]:
         looks_up = self.dynamic_schedule or self.per_task_key_range
         shares = _REGISTERS_WITH_LOOKUPS if looks_up else _REGISTERS
-        if self.converts or self.lists_tasks:
+        if self.converts or self.lists_tasks or (self.packs_heads and self.qk_width > 128):
             shares = _REGISTERS_TO_CONVERT if self.converts else _REGISTERS_TO_GATHER
         return shares.get(self.groups, (0, 0))
 
@@ -356,6 +356,11 @@ class HopperBackward(BackwardSpecialisation, HopperSpecialisation):
         """The size of a stage of what the warpgroups hand each other: dS, or P in float32."""
         weights = self.block_q * self.block_k * 4 // self.operand.bytes
         return weights if self.shares_weights else self.ds_values
+
+    @cached_property
+    def dynamic_schedule(self) -> bool:
+        """Tasks that start in order share their queries and dQ's sums in L2. Pairs would not."""
+        return True
 
     @cached_property
     def _register_shares(self) -> tuple[int, int]:

@@ -17,7 +17,7 @@ from ...language.arithmetic import (
 from ...language.declarations import device, struct
 from ...language.memory import Pointer, ptr, registers, reinterpret
 from ...language.threads import any_lane, block_index, thread_index
-from ...language.types import Int32, Int64, Real, RealPointer, Registers, When
+from ...language.types import Int32, Int32Pointer, Int64, Real, RealPointer, Registers, When
 from ...ptx.ampere import load_global_chunk
 from ...ptx.chunks import Chunk
 from ...spec.backward import BackwardSpecialisation, Helper
@@ -130,11 +130,14 @@ class Preparation(NamedTuple):
     notes: RowStats
     gate: Gate  # a huge lse opens it, and so does a NaN in a query that sees no key
     query_sums: Annotated[QuerySums, When(QuerySums, "clears_dq")]
+    counter: Int32Pointer  # persistent blocks count their tasks here
 
 
 def prepare(config: Helper, work: Preparation) -> None:
     """Write the row statistics. A block takes `unit` padded rows, and eight lanes share each."""
     follow_previous_kernel()
+    if block_index() == 0 and thread_index() == 0:
+        work.counter[0] = 0
     task = work.tasks.find(config, block_index())
     if config.checks_in_tasks:
         work.tasks.sequences.report(task, task.sequence.fault)

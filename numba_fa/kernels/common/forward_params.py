@@ -40,8 +40,8 @@ class ForwardParams(NamedTuple):
     listed: Annotated[TaskList, When(TaskList, "lists_tasks")]
 
     def begin(self, config: Specialisation) -> Schedule:
-        """Wait for any extents or list of tasks, and return the schedule. This comes first."""
-        if config.lists_tasks or config.varlen:
+        """Wait for any extents, list or counter of tasks, and return the schedule. Call this first."""
+        if config.dynamic_schedule:
             wait_for_previous_kernel()
         if config.splits_keys:
             let_next_kernel_start()  # the merge kernel starts early, and waits for this one
@@ -63,7 +63,7 @@ class ForwardParams(NamedTuple):
         split = int32(0)
         if config.lists_tasks:
             batch, piece = self.listed.entry(schedule.tasks_per_head - 1 - tile)
-            sequence, tiles, splits, first_partial, _ = self.listed.record(batch)
+            sequence, tiles, splits, first_partial = self.listed.record(batch)
             sequence = self._with_page_fault(config, batch, sequence)
             split, tile = divide(piece, tiles)
             tile = int32(tiles - 1 - tile)  # a causal sequence's last tile is its longest

@@ -47,6 +47,4 @@ def most_added_tasks(tasks: int, room: int) -> int:
 @device
 def most_splits(keys: int, rows: int) -> int:
     """Return how many splits a tile of `rows` can have before its partial results cost too much."""
-    if keys < 16 * rows:
-        return int32(1)
     return int32(max(min(divide(keys, max(4 * rows, _FEWEST_KEYS))[0], MAX_SPLITS), 1))

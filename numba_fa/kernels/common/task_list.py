@@ -12,7 +12,7 @@ from .task import Sequence
 # The list starts with a zero that can count tasks, and the numbers of entries of both kinds.
 COUNTER, ENTRIES, SPLIT_ENTRIES = range(3)
 MOST_CHECKS = 128
-_HEADER_WORDS, _RECORD_WORDS, _ENTRY_WORDS = 4, 12, 2
+_HEADER_WORDS, _RECORD_WORDS, _ENTRY_WORDS = 4, 14, 2
 
 
 class Record(NamedTuple):
@@ -22,7 +22,14 @@ class Record(NamedTuple):
     tiles: int
     splits: int
     first_partial: int  # with several splits, their results start at this row of `Partials`
-    bin: int  # this sorts its entries
+
+
+class Places(NamedTuple):
+    """This says where a sequence's entries go."""
+
+    bin: int  # the entries are sorted by their bins
+    in_bin: int  # so many entries of its bin come first
+    in_split_list: int  # so many entries of the merge's list come first
 
 
 @struct
@@ -45,16 +52,21 @@ class TaskList(NamedTuple):
         at = self._record(batch)
         starts, keys = (_word(at, 0), _word(at, 1)), (_word(at, 3), _word(at, 4), _word(at, 5))
         sequence = Sequence(*starts, _word(at, 2), *keys, _word(at, 6))
-        return Record(sequence, _word(at, 7), _word(at, 8), _word(at, 9), _word(at, 10))
+        return Record(sequence, _word(at, 7), _word(at, 8), _word(at, 9))
+
+    def places(self, batch: int) -> Places:
+        at = self._record(batch)
+        return Places(_word(at, 10), _word(at, 11), _word(at, 12))
 
     def write_sequence(self, batch: int, sequence: Sequence, tiles: int) -> None:
         at = self._record(batch)
         at[0], at[1], at[2], at[3], at[4], at[5], at[6] = sequence
         at[7] = tiles
 
-    def write_splits(self, batch: int, splits: int, first_partial: int, bin: int) -> None:
+    def write_splits(self, batch: int, splits: int, first_partial: int, places: Places) -> None:
         at = self._record(batch)
-        at[8], at[9], at[10] = splits, first_partial, bin
+        at[8], at[9] = splits, first_partial
+        at[10], at[11], at[12] = places
 
     def entry(self, number: int) -> tuple[int, int]:
         at = self._entry(number)

@@ -24,7 +24,7 @@ from ..common.packing import PackingCheck, PackingConfig, check_packing, own_seq
 from ..common.sequences import Sequences
 from ..common.splitting import even_splits, most_splits, uneven_splits
 from ..common.task import Sequence
-from ..common.task_list import COUNTER, ENTRIES, SPLIT_ENTRIES, TaskList
+from ..common.task_list import COUNTER, ENTRIES, SPLIT_ENTRIES, Places, TaskList
 
 WARPS = PackingConfig.threads // 32
 
@@ -34,10 +34,10 @@ WARPS = PackingConfig.threads // 32
 _CLASSES, _CLASSES_PER_DOUBLING = 12, np.float32(3)
 _BINS = 2 * _CLASSES
 
-# The block adds up these words of shared memory. Each bin has a size and a cursor.
+# The block adds up these words of shared memory. The first are the bins' sizes.
 _FIRST_SUM = PackingConfig.shared_bytes // 4
-_SIZES, _CURSORS = 0, _BINS
-_TILES, _STEPS, _LONGEST, _PARTIAL_ROWS, _SPLIT_ENTRIES, _SUMS = range(2 * _BINS, 2 * _BINS + 6)
+_SIZES = 0
+_TILES, _STEPS, _LONGEST, _PARTIAL_ROWS, _SPLIT_ENTRIES, _SUMS = range(_BINS, _BINS + 6)
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def list_tasks(config: ListConfig, params: ListParams) -> None:
 
 @device
 def _write_list(config: ListConfig, params: ListParams) -> None:
-    """Each thread takes the same sequences in all passes, and so reads only what it wrote."""
+    """Measure and split the sequences with a thread for each, and share out their entries."""
     tasks, sums = params.tasks, ptr(shared_memory(np.int32), _FIRST_SUM)
     if thread_index() < _SUMS:
         sums[thread_index()] = 0
@@ -81,9 +81,11 @@ def _write_list(config: ListConfig, params: ListParams) -> None:
     sync_block()  # the work is added up
     for batch in no_unroll(own_sequences(config, tasks.sequences)):
         _split(config, params, sums, batch)
-    sync_block()  # the bins' sizes are added up
-    for batch in no_unroll(own_sequences(config, tasks.sequences)):
-        _enter(params, sums, batch)
+    sync_block()  # the bins' sizes are added up, and the records are written
+    lanes = max(divide(config.threads, tasks.sequences)[0], int32(1))
+    for number in no_unroll(own_sequences(config, tasks.sequences * lanes)):
+        batch, lane = divide(number, lanes)
+        _enter(tasks, sums, batch, lane, lanes)
     if thread_index() == config.threads - 1:
         tasks.words[COUNTER], tasks.words[ENTRIES] = 0, _entries_before(sums, _BINS)
         tasks.words[SPLIT_ENTRIES] = sums[_SPLIT_ENTRIES]
@@ -104,7 +106,7 @@ def _measure(config: ListConfig, params: ListParams, sums: Pointer, batch: int) 
 
 @device
 def _split(config: ListConfig, params: ListParams, sums: Pointer, batch: int) -> None:
-    sequence, tiles, _, _, _ = params.tasks.record(batch)
+    sequence, tiles, _, _ = params.tasks.record(batch)
     if not tiles:
         return
     keys, rows = _keys(config, params, sequence), int32(sequence.tokens * params.group)
@@ -119,26 +121,27 @@ def _split(config: ListConfig, params: ListParams, sums: Pointer, batch: int) ->
         is_narrow = 2 * tile_rows <= params.block_q.value
         splits = min(uneven_splits(share, tasks, params.room, is_narrow), most)
 
-    first_partial, pieces = int32(0), int32(tiles * splits)
+    first_partial, in_split_list, pieces = int32(0), int32(0), int32(tiles * splits)
     bin = int32(2 * _class(params, share, splits) + (tiles == 1))
-    add_shared(ptr(sums, _SIZES + bin), pieces)
+    in_bin = add_shared(ptr(sums, _SIZES + bin), pieces)
     if splits > 1:
         first_partial = add_shared(ptr(sums, _PARTIAL_ROWS), rows * params.kv_heads * splits)
-        first = add_shared(ptr(sums, _SPLIT_ENTRIES), pieces)
-        for piece in range(int32(0), pieces):
-            params.tasks.write_split_entry(first + piece, batch, piece)
-    params.tasks.write_splits(batch, splits, first_partial, bin)
+        in_split_list = add_shared(ptr(sums, _SPLIT_ENTRIES), pieces)
+    params.tasks.write_splits(batch, splits, first_partial, Places(bin, in_bin, in_split_list))
 
 
 @device
-def _enter(params: ListParams, sums: Pointer, batch: int) -> None:
-    _, tiles, splits, _, bin = params.tasks.record(batch)
+def _enter(tasks: TaskList, sums: Pointer, batch: int, lane: int, lanes: int) -> None:
+    """Write a sequence's entries, as one of so many `lanes`."""
+    _, tiles, splits, _ = tasks.record(batch)
+    bin, in_bin, in_split_list = tasks.places(batch)
     if tiles:
         first, others = _entries_before(sums, bin & ~1), int32(int(sums[_SIZES + (bin ^ 1)]))
-        place = add_shared(ptr(sums, _CURSORS + bin), tiles * splits)
-        for piece in range(int32(0), int32(tiles * splits)):
-            passed = min(int32(place + piece + (bin & 1)), others)  # of the other bin's entries
-            params.tasks.write_entry(first + place + piece + passed, batch, piece)
+        for piece in no_unroll(range(lane, int32(tiles * splits), lanes)):
+            passed = min(int32(in_bin + piece + (bin & 1)), others)  # of the other bin's entries
+            tasks.write_entry(first + in_bin + piece + passed, batch, piece)
+            if splits > 1:
+                tasks.write_split_entry(in_split_list + piece, batch, piece)
 
 
 @device

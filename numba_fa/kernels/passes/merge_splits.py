@@ -62,7 +62,7 @@ def _merge_listed(config: MergeConfig, work: Splits) -> None:
     while number < entries * each:
         entry, nth = divide(number, each)
         batch, piece = work.listed.split_entry(entry)
-        sequence, tiles, splits, first_partial, _ = work.listed.record(batch)
+        sequence, tiles, splits, first_partial = work.listed.record(batch)
         batch = 0 if work.is_packed else batch
         listed = SplitRows(batch, 1, sequence.q_start, sequence.tokens, splits, first_partial)
         _merge_rows(config, work, listed, piece * each + nth, tiles * splits * each)

@@ -84,10 +84,12 @@ def add_product(config: SimpleSpecialisation, c: Registers, a: Registers, b: Pla
 
 @device
 def _dot(a: Pointer, b: Pointer, b_stride: int, length: int) -> Real:
-    total = ZERO
-    for i in unroll(range(length)):
-        total += a[i] * b[i * b_stride]
-    return total
+    """Return a dot product. Two sums of half the length round less than one does."""
+    even = odd = ZERO
+    for i in unroll(range(0, length, 2)):
+        even += a[i] * b[i * b_stride]
+        odd += a[i + 1] * b[(i + 1) * b_stride]
+    return even + odd
 
 
 @device

@@ -27,7 +27,7 @@ from ...spec.hopper import HopperBackward, HopperFloat8, HopperSpecialisation
 from ...spec.launch import Launch
 from ...spec.layout import Layout
 from ...spec.specialisation import WIDEST_SUM, Specialisation
-from ..buffers import Buffer, Buffers, SizedCall
+from ..buffers import Buffer, Buffers, SizedCall, task_counter
 from ..copies import zero_launch
 from .family import Family, Problem, Tiles
 
@@ -141,10 +141,10 @@ class Hopper(Family):
             sources = [_source(config, x, _tensor_map(x, n, config.element)) for x, n in boxes]
             maps, rows = Maps(*(x[0] for x in sources)), [x[1] for x in sources]
             params = params._replace(held=Tensors(*rows[:2]), streamed=Tensors(*rows[2:]))
-        zero = params.tasks.sequences.packing.words if config.varlen else None
-        scheduler, launches = _scheduler(call, gpu, config, params.tasks.schedule, zero)
+        zero = task_counter(call).number  # `prepare` has cleared it
+        scheduler, _ = _scheduler(call, gpu, config, params.tasks.schedule, zero)
         whole = HopperBackwardParams(params, scheduler, maps)
-        return [*launches, Launch(attention_backward, config, whole, scheduler.blocks, True)]
+        return [Launch(attention_backward, config, whole, scheduler.blocks, True)]
 
 
 def _can_share_weights(features: Features) -> bool:
@@ -196,7 +196,7 @@ def _scheduler(
         return scheduler, []
     if zero is not None:
         return scheduler._replace(counter=TileCounter(zero)), []
-    counter = call.scratch((1, 1, 1, 1), "int32")
+    counter = task_counter(call)
     return scheduler._replace(counter=TileCounter(counter.number)), [zero_launch(counter, gpu)]
 
 
