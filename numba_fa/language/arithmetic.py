@@ -6,7 +6,6 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 Float = TypeVar("Float", np.float32, np.float64)
-Pinnable = TypeVar("Pinnable", np.float32, np.float64, int)
 
 # Use these in kernels: Numba types a bare 1.0 as float64, which widens every expression it is in.
 ZERO, ONE = np.float32(0), np.float32(1)
@@ -52,11 +51,8 @@ def multiply(a: Float, b: Float) -> Float:
     return a * b
 
 
-def pinned(x: Pinnable) -> Pinnable:
-    """Return x, a float or an `int32`, across which the compiler may move no computation.
-
-    So x is not computed after a later join, and nothing that uses the result leaves its loop.
-    """
+def pinned(x: Float) -> Float:
+    """Return x, which the compiler must compute before this point, and not after a later join."""
     return x
 
 

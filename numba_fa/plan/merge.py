@@ -54,7 +54,12 @@ def plan_merge(call: Buffers, gpu: Gpu) -> list[Launch]:
 
 @lru_cache(maxsize=1024)
 def merge_config(config: Specialisation) -> MergeConfig:
-    return MergeConfig(config.dtype, lists_tasks=config.lists_tasks, out_dtype=config.out_dtype)
+    return MergeConfig(
+        config.dtype,
+        lists_tasks=config.lists_tasks,
+        splits_at_once=8 if config.block_q <= 64 else 4,  # small tiles get more splits
+        out_dtype=config.out_dtype,
+    )
 
 
 def merge_splits_launch(
@@ -65,7 +70,7 @@ def merge_splits_launch(
     params = Splits(
         forward.partials, forward.listed, config.varlen, result, scale, config.unit_weight
     )
-    threads = result.rows() << result.share_bits << lane_bits(forward.partials.splits)
+    threads = result.rows() << result.share_bits << lane_bits(merge, forward.partials.splits)
     # Each block takes rows until none is left. A multiprocessor has room for four of them beside
     # the one-warp blocks of decoding, and only those can start early.
     most = (4 if config.warps == 1 else 8) * gpu.multiprocessors

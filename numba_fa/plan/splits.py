@@ -31,7 +31,6 @@ _SMALL_TILE_LOSS = 0.2  # smaller tiles take about this much longer for the same
 _FULL_STEP = 128  # a step of so many keys runs at full speed
 _KEYS_PER_TASK = 128  # starting and ending a task takes as long as so many keys
 _FEWEST_SCORES = 2**17  # a multiprocessor takes some microseconds for these
-_KEYS_PER_MERGED_ROW = 16  # with fewer keys for each row of a tile, a merge is not worth its launch
 _MOST_STEPS = 2**29  # the device adds up all tasks' steps in 32 bits
 _CHECKING_WARPS = 4096  # for the pages of all sequences
 
@@ -83,18 +82,14 @@ def count_splits(call: SizedCall, config: Specialisation, gpu: Gpu) -> int:
     rows, keys = call.tokens * call.group, _seen_keys(call)
     if config.lists_tasks:
         fewest_rows = min(call.group if config.varlen else rows, config.block_q)
-        return call.scalars.num_splits or _most_splits(keys, fewest_rows)
+        return call.scalars.num_splits or most_splits(keys, fewest_rows, False)
     tasks = call.batch * call.kv_heads * ceil_div(rows, config.block_q)
     return _even_splits(call, tasks, min(rows, config.block_q), keys, room_for(config, gpu))
 
 
 def _even_splits(call: SizedCall, tasks: int, rows: int, keys: int, room: int) -> int:
-    wanted = even_splits(tasks, room, _most_splits(keys, rows)) if tasks else 1
+    wanted = even_splits(tasks, room, most_splits(keys, rows, False)) if tasks else 1
     return call.scalars.num_splits or wanted
-
-
-def _most_splits(keys: int, rows: int) -> int:
-    return most_splits(keys, rows) if keys >= _KEYS_PER_MERGED_ROW * rows else 1
 
 
 def _seen_keys(call: SizedCall) -> int:

@@ -60,7 +60,10 @@ def list_of(backend, queries, lengths, **options):
     splits = np.array([x.splits if x.tiles else 1 for x in records])
     entries = [tasks.entry(i) for i in range(tasks.total(ENTRIES))]
     to_merge = [tasks.split_entry(i) for i in range(tasks.total(SPLIT_ENTRIES))]
-    assert sorted(to_merge) == sorted(x for x in entries if splits[x[0]] > 1)
+    rows = np.minimum(np.array(queries) * (HEADS // KV_HEADS), attention.config.block_q)
+    for b, record in enumerate(records):  # the merge gets an entry for each tile of partial results
+        count = record.tiles * -(-rows[b] * splits[b] // attention.config.block_q) * (splits[b] > 1)
+        assert sorted(piece for batch, piece in to_merge if batch == b) == list(range(count))
     assert len(entries) <= tasks.most_entries
 
     end = 0  # the sequences' partial results must not overlap

@@ -95,9 +95,7 @@ def _multiply(builder: Any, a: Any, b: Any) -> Any:
 @emits(arithmetic.pinned, _like_first)
 def _pinned(builder: Any, x: Any) -> Any:
     kind = ir.FunctionType(x.type, [x.type])
-    return builder.asm(
-        kind, "", {_I32: "=r,0", _F32: "=f,0"}.get(x.type, "=d,0"), [x], side_effect=True
-    )
+    return builder.asm(kind, "", "=f,0" if x.type == _F32 else "=d,0", [x], side_effect=True)
 
 
 @emits(arithmetic.exp2, _like_first)

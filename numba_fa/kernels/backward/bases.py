@@ -100,12 +100,12 @@ class LseCorrection(NamedTuple):
         """
         config, stats, scale = self.config, self.params.notes, self.params.scoring.scale
         base, lse = self.rows[m, r, BASE], self.rows[m, r, _LSE]
-        total = sum_across_lanes(self.rows[m, r, WEIGHTS])
-        if config.sinks:  # see `finish_dsinks` for why this is in the wider type
-            exponent = config.total(minus_base(self._sink(task), base)) * scale.magnitude
-            residue = -config.real(log2(exp2(exponent) + total))
+        if config.sinks:  # `finish_dsinks` says why this is in the type of long sums
+            keys = sum_across_lanes(config.total(self.rows[m, r, WEIGHTS]))
+            sink = exp2(config.total(minus_base(self._sink(task), base)) * scale.magnitude)
+            residue = -config.real(log2(keys + sink))
         else:
-            residue = -log2(total)
+            residue = -log2(sum_across_lanes(self.rows[m, r, WEIGHTS]))
         if self.rows[m, r, SHIFT] == MINUS_INFINITY or not self.has_base(m, r):
             return config.real(1)
         factor = natural_scale(config, scale.magnitude)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...language.arithmetic import divide, int32, pinned, unroll
+from ...language.arithmetic import divide, int32, unroll
 from ...language.declarations import device, struct
 from ...language.memory import Pointer, ptr, registers, reinterpret
 from ...language.threads import from_lane, sync_block, sync_warp, thread_index
@@ -57,7 +57,7 @@ class SharedTile(NamedTuple):
         row, lane_row = row // 8 * 8, row % 8 + lane_row
         place = chunk % across + lane_chunk
         if self.config.swizzled:
-            place ^= lane_row * across >> 3 & across - 1
+            place ^= lane_row * across // 8 % across
         varying = ptr(self.data, values * (lane_row * across + place))
         offset = values * across * (chunk // across * self.rows + row)
         return reinterpret(ptr(varying, offset), Chunk)
@@ -95,12 +95,10 @@ class SharedTile(NamedTuple):
             self._gather_converted(matrix, first_row, warps)
             return
         across, values = self.panel_chunks, self.element.chunk_values
-        # Otherwise each copy's address would be computed ahead of the caller's loop, and spilled.
-        thread = pinned(int32(thread_index()))
-        lane, warp_rows = thread & 31, rows_per_warp(self.rows, warps)
+        lane, warp_rows = thread_index() % 32, rows_per_warp(self.rows, warps)
         found_row = first_lane_row(self.rows, warps)
         lane_row, lane_chunk = (
-            (thread >> 5 & 31) % warps * warp_rows + lane // across,
+            thread_index() // 32 % warps * warp_rows + lane // across,
             lane % across,
         )
         data, offset = ptr(matrix.data, values * lane_chunk), 0

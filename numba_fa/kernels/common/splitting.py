@@ -45,6 +45,11 @@ def most_added_tasks(tasks: int, room: int) -> int:
 
 
 @device
-def most_splits(keys: int, rows: int) -> int:
-    """Return how many splits a tile of `rows` can have before its partial results cost too much."""
+def most_splits(keys: int, rows: int, is_cheap: bool) -> int:
+    """Return how many splits a tile of `rows` can have before its partial results cost too much.
+
+    Splitting `is_cheap` if the merge is launched anyway, and half the GPU would be idle.
+    """
+    if keys < 16 * rows and not is_cheap:
+        return int32(1)
     return int32(max(min(divide(keys, max(4 * rows, _FEWEST_KEYS))[0], MAX_SPLITS), 1))

@@ -30,14 +30,15 @@ class Places(NamedTuple):
     bin: int  # the entries are sorted by their bins
     in_bin: int  # so many entries of its bin come first
     in_split_list: int  # so many entries of the merge's list come first
+    split_entries: int  # it has so many there, in proportion to its partial results
 
 
 @struct
 class TaskList(NamedTuple):
     """An *entry* is a sequence and a *piece*, which is a split of one of its tiles.
 
-    Each head of K makes an entry a task. The entries of split sequences are listed once more,
-    for the merge.
+    Each head of K makes an entry a task. Split sequences are also in a second list, whose entries
+    share out the merge's work.
     """
 
     words: Int32Pointer  # the header, the records, both lists of entries, and the flags for pages
@@ -56,7 +57,7 @@ class TaskList(NamedTuple):
 
     def places(self, batch: int) -> Places:
         at = self._record(batch)
-        return Places(_word(at, 10), _word(at, 11), _word(at, 12))
+        return Places(_word(at, 10), _word(at, 11), _word(at, 12), _word(at, 13))
 
     def write_sequence(self, batch: int, sequence: Sequence, tiles: int) -> None:
         at = self._record(batch)
@@ -66,7 +67,7 @@ class TaskList(NamedTuple):
     def write_splits(self, batch: int, splits: int, first_partial: int, places: Places) -> None:
         at = self._record(batch)
         at[8], at[9] = splits, first_partial
-        at[10], at[11], at[12] = places
+        at[10], at[11], at[12], at[13] = places
 
     def entry(self, number: int) -> tuple[int, int]:
         at = self._entry(number)

@@ -24,7 +24,7 @@ class PersistentScheduler(NamedTuple):
     so on inwards. All pairs are then equally long. If few pairs are left at the end, they are split
     over twice as many blocks in one last round.
 
-    If the lengths are on the GPU, each thread block gets its later tasks from an atomic counter.
+    With a `dynamic_schedule`, each thread block gets its later tasks from an atomic counter.
     """
 
     blocks: Int32
@@ -71,7 +71,8 @@ def plan_scheduler(
     """Return the scheduler for a GPU with this many multiprocessors. This runs on the host."""
     tasks = schedule.tasks()
     if config.dynamic_schedule:
-        return PersistentScheduler(min(tasks, multiprocessors), rounds=tasks + 1)
+        rounds = 1 if tasks <= multiprocessors else tasks + 1  # one round needs no counter
+        return PersistentScheduler(min(tasks, multiprocessors), rounds)
     if not config.triangular:
         blocks = min(tasks, multiprocessors)
         return PersistentScheduler(blocks, rounds=-(-tasks // blocks))

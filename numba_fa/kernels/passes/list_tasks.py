@@ -84,7 +84,7 @@ def _write_list(config: ListConfig, params: ListParams) -> None:
     sync_block()  # the bins' sizes are added up, and the records are written
     lanes = max(divide(config.threads, tasks.sequences)[0], int32(1))
     for number in no_unroll(own_sequences(config, tasks.sequences * lanes)):
-        batch, lane = divide(number, lanes)
+        lane, batch = divide(number, tasks.sequences)  # so warps with no entries end at once
         _enter(tasks, sums, batch, lane, lanes)
     if thread_index() == config.threads - 1:
         tasks.words[COUNTER], tasks.words[ENTRIES] = 0, _entries_before(sums, _BINS)
@@ -112,7 +112,7 @@ def _split(config: ListConfig, params: ListParams, sums: Pointer, batch: int) ->
     keys, rows = _keys(config, params, sequence), int32(sequence.tokens * params.group)
     share, tile_rows = _share(params, sums, keys), min(rows, params.block_q.value)
     tasks = int32(int(sums[_TILES]) * params.kv_heads)
-    most = most_splits(keys, tile_rows)
+    most = most_splits(keys, tile_rows, 2 * tasks <= params.room)
     if params.splits:
         splits = params.splits
     elif 10 * int(sums[_LONGEST]) * int(sums[_TILES]) <= 11 * int(sums[_STEPS]):
@@ -121,26 +121,28 @@ def _split(config: ListConfig, params: ListParams, sums: Pointer, batch: int) ->
         is_narrow = 2 * tile_rows <= params.block_q.value
         splits = min(uneven_splits(share, tasks, params.room, is_narrow), most)
 
-    first_partial, in_split_list, pieces = int32(0), int32(0), int32(tiles * splits)
+    first_partial = in_split_list = split_entries = int32(0)
     bin = int32(2 * _class(params, share, splits) + (tiles == 1))
-    in_bin = add_shared(ptr(sums, _SIZES + bin), pieces)
+    in_bin = add_shared(ptr(sums, _SIZES + bin), tiles * splits)
     if splits > 1:
         first_partial = add_shared(ptr(sums, _PARTIAL_ROWS), rows * params.kv_heads * splits)
-        in_split_list = add_shared(ptr(sums, _SPLIT_ENTRIES), pieces)
-    params.tasks.write_splits(batch, splits, first_partial, Places(bin, in_bin, in_split_list))
+        split_entries = int32(tiles * (params.block_q.divide(tile_rows * splits - 1)[0] + 1))
+        in_split_list = add_shared(ptr(sums, _SPLIT_ENTRIES), split_entries)
+    places = Places(bin, in_bin, in_split_list, split_entries)
+    params.tasks.write_splits(batch, splits, first_partial, places)
 
 
 @device
 def _enter(tasks: TaskList, sums: Pointer, batch: int, lane: int, lanes: int) -> None:
     """Write a sequence's entries, as one of so many `lanes`."""
     _, tiles, splits, _ = tasks.record(batch)
-    bin, in_bin, in_split_list = tasks.places(batch)
-    if tiles:
+    bin, in_bin, in_split_list, split_entries = tasks.places(batch)
+    if lane < tiles * splits:
         first, others = _entries_before(sums, bin & ~1), int32(int(sums[_SIZES + (bin ^ 1)]))
         for piece in no_unroll(range(lane, int32(tiles * splits), lanes)):
             passed = min(int32(in_bin + piece + (bin & 1)), others)  # of the other bin's entries
             tasks.write_entry(first + in_bin + piece + passed, batch, piece)
-            if splits > 1:
+            if piece < split_entries:
                 tasks.write_split_entry(in_split_list + piece, batch, piece)
 
 

@@ -32,6 +32,7 @@ STATE = WIDTH + 2
 class MergeConfig(Elements):
     parts: int = 0
     lists_tasks: bool = False
+    splits_at_once: int = 4  # a thread has the loads of so many splits in flight
     lse: Element = Element("float32")  # noqa: RUF009 - it is frozen
     threads: int = 128
     shared_bytes: int = 0

@@ -17,8 +17,6 @@ from ..common.results import FIRST_COLUMN, Partials
 from ..common.task_list import SPLIT_ENTRIES, TaskList
 from .merge import STATE, WIDTH, MergeConfig, MergeState, Place, Result, empty_state
 
-_SPLITS_AT_ONCE = 4
-
 
 class Splits(NamedTuple):
     partials: Partials
@@ -62,19 +60,20 @@ def _merge_listed(config: MergeConfig, work: Splits) -> None:
     while number < entries * each:
         entry, nth = divide(number, each)
         batch, piece = work.listed.split_entry(entry)
-        sequence, tiles, splits, first_partial = work.listed.record(batch)
+        sequence, _, splits, first_partial = work.listed.record(batch)
+        blocks = work.listed.places(batch).split_entries * each
         batch = 0 if work.is_packed else batch
         listed = SplitRows(batch, 1, sequence.q_start, sequence.tokens, splits, first_partial)
-        _merge_rows(config, work, listed, piece * each + nth, tiles * splits * each)
+        _merge_rows(config, work, listed, piece * each + nth, blocks)
         number = int32(number + block_count())
 
 
 @device
-def lane_bits(splits: int) -> int:
+def lane_bits(config: MergeConfig, splits: int) -> int:
     """Return the log2 of how many lanes divide the splits of the same columns."""
     bits = 0
     for bit in unroll(range(5)):
-        bits += _SPLITS_AT_ONCE << bit < splits
+        bits += config.splits_at_once << bit < splits
     return int32(bits)
 
 
@@ -83,7 +82,7 @@ def _merge_rows(
     config: MergeConfig, work: Splits, rows: SplitRows, block: int, blocks: int
 ) -> None:
     """Do one block's part of some rows."""
-    bits, per_split = lane_bits(rows.splits), int32(work.result.heads * rows.tokens)
+    bits, per_split = lane_bits(config, rows.splits), int32(work.result.heads * rows.tokens)
     count = int32(rows.sequences * per_split)
     threads = count << work.result.share_bits << bits
     while block * config.threads < threads:
@@ -101,7 +100,7 @@ def _merge_rows(
         follow_previous_kernel()
         while own < end:
             _add_splits(merged, work.partials, range(own, end), per_split << bits, first_column)
-            own += _SPLITS_AT_ONCE * per_split << bits
+            own += config.splits_at_once * per_split << bits
         merged.add_across_lanes(bits)
         if exists and lane == 0:
             head, token = divide(row, rows.tokens)
@@ -115,13 +114,14 @@ def _add_splits(
     merged: MergeState, partials: Partials, rows: range, step: int, column: int
 ) -> None:
     """Add a few of the partial results in `rows`. All their loads are in flight at once."""
-    parts = registers((_SPLITS_AT_ONCE, STATE), merged.config.total(0))
-    for j in unroll(range(_SPLITS_AT_ONCE)):
+    config = merged.config
+    parts = registers((config.splits_at_once, STATE), config.total(0))
+    for j in unroll(range(config.splits_at_once)):
         parts[j, WIDTH] = MINUS_INFINITY
         if rows.start + j * step < rows.stop:
             state = partials.at(rows.start + j * step)
             values = load_vector(ptr(state, FIRST_COLUMN + column), WIDTH) + load_vector(state, 2)
             for i in unroll(range(STATE)):
                 parts[j, i] = values[i]
-    for j in unroll(range(_SPLITS_AT_ONCE)):
+    for j in unroll(range(config.splits_at_once)):
         merged.add(ptr(parts, j))

@@ -197,7 +197,9 @@ def _scheduler(
     if zero is not None:
         return scheduler._replace(counter=TileCounter(zero)), []
     counter = task_counter(call)
-    return scheduler._replace(counter=TileCounter(counter.number)), [zero_launch(counter, gpu)]
+    # More keys may bring more splits, and must not then need a new kernel to clear the counter.
+    clear = [zero_launch(counter, gpu)] if scheduler.rounds > 1 or config.splits_keys else []
+    return scheduler._replace(counter=TileCounter(counter.number)), clear
 
 
 def _source(config: Specialisation, buffer: Buffer, plain: TensorMap) -> tuple[TensorMap, Tensor]:
