@@ -66,7 +66,7 @@ def log2(x: Float) -> Float:
 
 
 def tanh(x: Float) -> Float:
-    """Return tanh(x) to 2 units in the last place. `tanh.approx` would keep only 11 bits."""
+    """Return tanh(x) to 2 units in the last place."""
     return np.tanh(x)
 
 

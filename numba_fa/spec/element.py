@@ -175,6 +175,10 @@ class Elements:
         return self.q_element.real
 
     @cached_property
+    def is_float64(self) -> bool:
+        return self.real is np.float64
+
+    @cached_property
     def total(self) -> Any:
         """The type of sums over all keys."""
         return self.q_element.total

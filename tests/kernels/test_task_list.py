@@ -157,3 +157,30 @@ def test_a_dense_call_packs_heads_and_splits_keys_where_that_pays(
     launches, _ = plan_of(partial(numba_fa.attention, q, k, k, causal=True), H100)
     assert (launches[0].config.kernel, launches[0].config.packs_heads) == ("wgmma", shares)
     assert len(launches) == 1 + merges
+
+
+def test_a_full_tile_on_few_keys_is_split_only_if_half_the_gpu_would_idle(backend):
+    def splits(sequences):
+        return set(list_of(backend, [32] * sequences, [1600] * sequences)[1])
+
+    assert splits(4) == {3}
+    assert splits(9) == {1}
+
+
+def kernel_names(call):
+    return [launch.kernel.__name__ for launch in plan_of(call, H100)[0]]
+
+
+def test_a_window_needs_a_counter_only_for_a_second_round_of_tasks():
+    def names(tokens):
+        q = described(1, tokens, 4, 128)
+        return kernel_names(partial(numba_fa.attention, q, q, q, causal=True, window=(1024, 0)))
+
+    assert names(33 * 128) == ["attention_forward"]
+    assert names(64 * 128) == ["copy_rows", "attention_forward"]
+
+
+def test_no_launch_clears_the_backward_passes_counter():
+    q, lse = described(16, 1024, 16, 128), described(16, 16, 1024, dtype=np.float32)
+    call = partial(numba_fa.attention_backward, q, q, q, q, q, lse, causal=True)
+    assert kernel_names(call) == ["prepare", *["attention_backward"] * 2, "finish_dq"]

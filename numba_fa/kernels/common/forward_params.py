@@ -40,7 +40,7 @@ class ForwardParams(NamedTuple):
     listed: Annotated[TaskList, When(TaskList, "lists_tasks")]
 
     def begin(self, config: Specialisation) -> Schedule:
-        """Wait for any extents, list or counter of tasks, and return the schedule. Call this first."""
+        """Wait for any extents, task list or counter, and return the schedule. Call this first."""
         if config.dynamic_schedule:
             wait_for_previous_kernel()
         if config.splits_keys:

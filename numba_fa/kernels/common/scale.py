@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...language.arithmetic import ONE, ZERO, tanh, unroll
+from ...language.arithmetic import ONE, ZERO
 from ...language.declarations import struct
 from ...language.types import Real, Registers
 from ...spec.scalars import Scalars
 from ...spec.specialisation import Specialisation
 from .fragments import scale_rows
+from .soft_cap import replace_by_tanh
 
 LOG2_E = math.log2(math.e)
 _TINY = np.finfo(np.float32).tiny
@@ -37,11 +38,7 @@ class Scale(NamedTuple):
     def apply_tanh(self, config: Specialisation, scores: Registers) -> None:
         """If there is a soft cap, replace each score s by tanh(s * factor)."""
         if config.softcapped:
-            for m in unroll(range(scores.shape[0])):
-                for n in unroll(range(scores.shape[1])):
-                    for r in range(2):
-                        scores[m, n, r, 0] = tanh(scores[m, n, r, 0] * self.factor)
-                        scores[m, n, r, 1] = tanh(scores[m, n, r, 1] * self.factor)
+            replace_by_tanh(config, scores, self.factor)
 
     def apply_factor(self, config: Specialisation, scores: Registers) -> None:
         """Multiply the scores by `outer_factor`, unless a bias does that as it is added."""
