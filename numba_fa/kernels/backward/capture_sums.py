@@ -78,20 +78,20 @@ def _diagonal_sum(x: Registers, m: int, j: int) -> Real:
     if j > x.shape[1]:
         return ZERO
     lane = thread_index() % 32
-    total = _gather(x, m, j, 0, lane) + _gather(x, m, j, 1, lane)
+    total = _fetch_diagonal_pair(x, m, j, 0, lane) + _fetch_diagonal_pair(x, m, j, 1, lane)
     return sum_across_lanes(total)
 
 
 @device
-def _gather(x: Registers, m: int, j: int, c: int, lane: int) -> Real:
+def _fetch_diagonal_pair(x: Registers, m: int, j: int, c: int, lane: int) -> Real:
     """Return one lane's terms of `_diagonal_sum`, from the lane that holds their columns."""
     wraps = lane // 4 < column_of(0, c)
-    sent = _in_lane(x, m, j - 1, c) if wraps else _in_lane(x, m, j, c)
+    sent = _diagonal_pair(x, m, j - 1, c) if wraps else _diagonal_pair(x, m, j, c)
     return from_lane(sent, int32((lane + 4 * column_of(0, c)) % 32))
 
 
 @device
-def _in_lane(x: Registers, m: int, n: int, c: int) -> Real:
+def _diagonal_pair(x: Registers, m: int, n: int, c: int) -> Real:
     """Add the lane's two elements that share a diagonal: one in tile n, and one in the next."""
     upper = x[m, n, 0, c] if 0 <= n < x.shape[1] else ZERO
     return upper + x[m, n + 1, 1, c] if -1 <= n < x.shape[1] - 1 else upper
