@@ -23,7 +23,15 @@ from .families import FAMILIES
 from .families.family import Problem
 from .merge import merge_config, merge_splits_launch
 from .params import packing_launches, rotary, scoring, sequences
-from .splits import count_splits, partials, quickest_tiles, schedule, sharing_pays, task_list
+from .splits import (
+    balancing_pays,
+    count_splits,
+    partials,
+    quickest_tiles,
+    schedule,
+    sharing_pays,
+    task_list,
+)
 from .summaries import mask_params
 from .tiles import for_short_sequences, specialise
 
@@ -105,6 +113,11 @@ def choose_config(call: SizedCall, gpu: Gpu) -> tuple[Specialisation, int]:
         config = _config_for_arrays(call, gpu, rows, shares=True)
     if len(configs := tilings(call.spec, config)) > 1:
         config = quickest_tiles(call, configs, gpu)
+    has_usual_tiles = config is configs[0] and call.spec.config == KernelConfig(
+        call.spec.config.kernel
+    )
+    if has_usual_tiles and balancing_pays(call, config, gpu):
+        config = FAMILIES[config.kernel].for_uneven_tasks(config)
     return config, count_splits(call, config, gpu)
 
 

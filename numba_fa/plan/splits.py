@@ -1,7 +1,7 @@
 """Cuts a forward call into tasks: which heads share a tile, and which tasks share its keys.
 
 The host splits the keys of a dense call. If the lengths are on the device, it only bounds the
-sizes, and `kernels.passes.list_tasks` decides by the same rules.
+sizes, and `kernels.passes.list_tasks` decides within those bounds.
 """
 
 from collections.abc import Sequence
@@ -31,6 +31,7 @@ _SMALL_TILE_LOSS = 0.2  # smaller tiles take about this much longer for the same
 _FULL_STEP = 128  # a step of so many keys runs at full speed
 _KEYS_PER_TASK = 128  # starting and ending a task takes as long as so many keys
 _FEWEST_SCORES = 2**17  # a multiprocessor takes some microseconds for these
+_LONG_CALL = 8192  # with so many keys for each thread block, a launch adds about 1% of the time
 _MOST_STEPS = 2**29  # the device adds up all tasks' steps in 32 bits
 _CHECKING_WARPS = 4096  # for the pages of all sequences
 
@@ -73,6 +74,14 @@ def quickest_tiles(call: SizedCall, configs: Sequence[Specialisation], gpu: Gpu)
     best, usual = min([configs[0], *others], key=scores), scores(configs[0])
     gain = usual - scores(best)
     return best if gain > max(_SMALL_TILE_LOSS * usual, _FEWEST_SCORES) else configs[0]
+
+
+def balancing_pays(call: SizedCall, config: Specialisation, gpu: Gpu) -> bool:
+    """Return whether a window spoils the pairs of causal tasks, in a call worth one more launch."""
+    if not config.windowed or config.splits_keys or call.scalars.num_splits == 1:
+        return False  # `numba_kernel` asks for one split, and must get one launch
+    tasks, keys = call.batch * call.heads * ceil_div(call.tokens, config.block_q), _seen_keys(call)
+    return tasks * keys > _LONG_CALL * room_for(config, gpu)
 
 
 def count_splits(call: SizedCall, config: Specialisation, gpu: Gpu) -> int:

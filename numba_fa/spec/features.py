@@ -108,8 +108,5 @@ class Features:
 
     @cached_property
     def dynamic_schedule(self) -> bool:
-        """Whether the host cannot deal out the tasks evenly.
-
-        Either only the device knows their lengths, or a window spoils the pairs of causal tasks.
-        """
-        return any((self.has_key_range, self.varlen, self.cached, self.patterned, self.windowed))
+        """Whether only the device knows how long each task is."""
+        return self.has_key_range or self.varlen or self.cached or self.patterned

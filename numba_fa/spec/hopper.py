@@ -22,7 +22,7 @@ STEP_WORDS = 3  # the producer announces a step in so many words of shared memor
 
 # This maps the number of consumer warpgroups to the registers of a producer and a consumer thread.
 _REGISTERS = {2: (24, 240), 3: (32, 160), 4: (32, 112)}
-# The producer needs more registers if it looks up lengths, pages or a summary.
+# The producer needs more registers if it looks up tasks, lengths, pages or a summary.
 _REGISTERS_WITH_LOOKUPS = _REGISTERS | {2: (40, 232)}
 # It needs more still to follow a list of tasks, or to gather wide rows.
 _REGISTERS_TO_GATHER = _REGISTERS | {2: (56, 224)}
@@ -35,6 +35,7 @@ class HopperSpecialisation(Specialisation):
     """`warps` counts the consumer warps, which take 16 queries each. The producer has four more."""
 
     maps_pages: bool = False  # the pages are large enough for the TMA
+    has_uneven_tasks: bool = False  # a window makes the pairs of causal tasks unequal
 
     def as_kernel_config(self) -> KernelConfig:
         if self.splits_columns:  # then the other sizes are no choice
@@ -54,6 +55,10 @@ class HopperSpecialisation(Specialisation):
         of a wide head wait for each other's P.
         """
         return self.groups < 4 and not self.splits_columns
+
+    @cached_property
+    def dynamic_schedule(self) -> bool:
+        return super().dynamic_schedule or self.has_uneven_tasks
 
     @cached_property
     def threads(self) -> int:
@@ -364,13 +369,13 @@ class HopperBackward(BackwardSpecialisation, HopperSpecialisation):
 
     @cached_property
     def _register_shares(self) -> tuple[int, int]:
-        """A producer that searches a summary gets more registers only if the consumers have spare.
+        """The producer gets more registers only if the consumers have spare ones.
 
         One that looks up lengths always gets some more, since short tasks would wait for it.
         """
         has_room = self.registers_needed + SPARE_REGISTERS <= _REGISTERS_TO_GATHER[2][1]
         shares = _REGISTERS_WITH_LOOKUPS if self.per_task_key_range else _REGISTERS
-        if self.converts or (self.dynamic_schedule and has_room):
+        if self.converts or has_room:
             shares = _REGISTERS_TO_CONVERT if self.converts else _REGISTERS_TO_GATHER
         return shares.get(self.groups, (0, 0))
 

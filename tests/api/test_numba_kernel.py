@@ -46,6 +46,12 @@ def test_takes_masks_and_functions(cupy):
 
 
 @pytest.mark.gpu
+def test_a_long_call_with_a_window_is_one_launch(cupy):
+    q = cupy.zeros((1, 8192, 32, 128), np.float16)
+    assert numba_fa.numba_kernel(q, q, q, causal=True, window=(2048, 0)).out.shape == q.shape
+
+
+@pytest.mark.gpu
 def test_refuses_arrays_that_need_a_copy(cupy):
     x = cupy.zeros((1, 4, 1, 32), np.float16)[..., ::2]
     with pytest.raises(ValueError, match="in place"):

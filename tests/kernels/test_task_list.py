@@ -171,13 +171,11 @@ def kernel_names(call):
     return [launch.kernel.__name__ for launch in plan_of(call, H100)[0]]
 
 
-def test_a_window_needs_a_counter_only_for_a_second_round_of_tasks():
-    def names(tokens):
-        q = described(1, tokens, 4, 128)
-        return kernel_names(partial(numba_fa.attention, q, q, q, causal=True, window=(1024, 0)))
-
-    assert names(33 * 128) == ["attention_forward"]
-    assert names(64 * 128) == ["copy_rows", "attention_forward"]
+@pytest.mark.parametrize(("tokens", "counts"), [(8192, True), (1024, False)])
+def test_a_long_call_with_a_window_counts_its_tasks(tokens, counts):
+    q = described(1, tokens, 32, 128)
+    call = partial(numba_fa.attention, q, q, q, causal=True, window=(900, 0))
+    assert kernel_names(call) == ["copy_rows"] * counts + ["attention_forward"]
 
 
 def test_no_launch_clears_the_backward_passes_counter():

@@ -11,8 +11,9 @@ from numba_fa import KernelConfig
 from numba_fa.kernels.hopper import wgmma_products
 from numba_fa.kernels.hopper.task_slots import TaskSlots
 from numba_fa.language.threads import thread_index
+from numba_fa.plan import splits
 
-from ..support import assert_accurate, attend, bfloat16, random_qkv, small_config
+from ..support import assert_accurate, assert_same_bits, attend, bfloat16, random_qkv, small_config
 from .cases import cases
 
 pytestmark = pytest.mark.usefixtures("two_multiprocessors")
@@ -95,3 +96,14 @@ def test_q_is_released_only_after_a_product_has_used_it(monkeypatch):
     monkeypatch.setattr(TaskSlots, "release", lambda x: (note("release"), release(x)))
     assert simulate() < 0.01
     assert events.index("wait") < events.index("release")
+
+
+def test_a_long_call_with_a_window_gives_the_same_bits_from_its_counter(backend, monkeypatch):
+    tokens, heads, dim, window = 4096, 32, 128, 2000
+    if backend == "simulator":
+        tokens, heads, dim, window = 100, 3, 72, 70
+        monkeypatch.setattr(splits, "_LONG_CALL", 0)
+    q, k, v = random_qkv(tokens, tokens, heads=heads, dim=dim)
+    options = {"causal": True, "window": (window, 0)}
+    in_pairs = KernelConfig("wgmma", block_q=128, block_k=128)
+    assert_same_bits(*(attend(backend, q, k, v, config=x, **options) for x in (None, in_pairs)))

@@ -20,7 +20,7 @@ _QUERIES = 1, FEW_TOKENS, FEW_TOKENS + 1, 4096
 _KEYS = 16, 2048, 2 * MOST_QUERIES
 _BATCH_HEADS_AND_KV_HEADS = (
     *((1, group, 1) for group in (1, 4, 16, 32, 128)),
-    (64, 8, 8),
+    (4096, 8, 8),
     (64, 8, 2),
 )
 

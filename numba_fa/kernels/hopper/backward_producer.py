@@ -42,10 +42,9 @@ def produce(
     tasks, scheduler = arguments.params.tasks, arguments.scheduler
     for round in range(int32(0), scheduler.rounds):
         number = pipelines.tasks.next_number(scheduler, tasks.schedule, round)
-        if number != IDLE:
-            _Sender(config, arguments, pipelines, tasks.find(config, number)).send()
-        elif config.dynamic_schedule:  # no task is left
+        if number == IDLE:  # no task is left
             break
+        _Sender(config, arguments, pipelines, tasks.find(config, number)).send()
     pipelines.tasks.send_stop()
 
 

@@ -71,8 +71,7 @@ def plan_scheduler(
     """Return the scheduler for a GPU with this many multiprocessors. This runs on the host."""
     tasks = schedule.tasks()
     if config.dynamic_schedule:
-        rounds = 1 if tasks <= multiprocessors else tasks + 1  # one round needs no counter
-        return PersistentScheduler(min(tasks, multiprocessors), rounds)
+        return PersistentScheduler(min(tasks, multiprocessors), rounds=tasks + 1)
     if not config.triangular:
         blocks = min(tasks, multiprocessors)
         return PersistentScheduler(blocks, rounds=-(-tasks // blocks))

@@ -1,7 +1,7 @@
 """Cuts sequences whose lengths are on the device into tasks of even size, and checks their pages.
 
-The splits depend on nothing but the lengths, so a call gives the same bits on every run. Only the
-order of the tasks may vary. Attention waits for this kernel, so its path is kept short.
+The splits depend only on the lengths and the arrays' shapes, so a call gives the same bits on every
+run. Only the order of the tasks may vary. Attention waits for this kernel, so its path is short.
 """
 
 from dataclasses import dataclass

@@ -133,6 +133,10 @@ class Family:
             and abs(token) < 2**31 * item_bytes
         )
 
+    def for_uneven_tasks(self, config: Any) -> Specialisation:
+        """Return the config for a long call whose tasks differ in length as no causal call's do."""
+        return config
+
     def can_load(self, config: Specialisation, layout: Layout) -> bool:
         """Return whether addressable rows can also be loaded into tiles."""
         return True

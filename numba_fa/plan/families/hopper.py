@@ -63,10 +63,12 @@ class Hopper(Family):
         warps = 4 if problem.head_dim_v > WIDEST_SUM else 8  # a second column group makes up 8
         yield from (Tiles(16 * warps, keys, warps) for keys in (128, 96, 64, 32, 16))
 
-    def smaller_tiles(self, config: Specialisation) -> Iterator[Tiles]:
-        if config.kv_element.bytes == 2 and config.block_q > 128:
+    def smaller_tiles(self, config: Any) -> Iterator[Tiles]:
+        if config.kv_element.bytes != 2 or config.has_uneven_tasks:
+            return
+        if config.block_q > 128:
             yield Tiles(128, 128, 8)
-        if config.kv_element.bytes == 2 and config.block_q * config.block_k > 128 * 64:
+        if config.block_q * config.block_k > 128 * 64:
             yield Tiles(128, 64, 8)
 
     def backward_tiles(self, problem: Problem, gpu: Gpu) -> Iterator[Tiles]:
@@ -104,6 +106,9 @@ class Hopper(Family):
             if _box_rows(call, config) and not config.converts
             else config
         )
+
+    def for_uneven_tasks(self, config: Any) -> Specialisation:
+        return config if config.dynamic_schedule else _with_counter(config)
 
     def can_load(self, config: Specialisation, layout: Layout) -> bool:
         """The TMA cannot step along an axis that is reversed or broadcast."""
@@ -169,6 +174,11 @@ def _with_mapped_pages(config: HopperSpecialisation) -> HopperSpecialisation:
 
 
 @lru_cache(maxsize=1024)
+def _with_counter(config: HopperSpecialisation) -> HopperSpecialisation:
+    return replace(config, has_uneven_tasks=True)
+
+
+@lru_cache(maxsize=1024)
 def _with_short_tasks(config: HopperBackward) -> HopperBackward:
     short = replace(config, has_short_tasks=True)
     return short if short.q_stages > config.q_stages else config
@@ -197,9 +207,7 @@ def _scheduler(
     if zero is not None:
         return scheduler._replace(counter=TileCounter(zero)), []
     counter = task_counter(call)
-    # More keys may bring more splits, and must not then need a new kernel to clear the counter.
-    clear = [zero_launch(counter, gpu)] if scheduler.rounds > 1 or config.splits_keys else []
-    return scheduler._replace(counter=TileCounter(counter.number)), clear
+    return scheduler._replace(counter=TileCounter(counter.number)), [zero_launch(counter, gpu)]
 
 
 def _source(config: Specialisation, buffer: Buffer, plain: TensorMap) -> tuple[TensorMap, Tensor]:
