@@ -51,7 +51,7 @@ BUGS = {
         without("forward_simple.py", "sync_block()  # all of V has been written"),
         r"missing barrier: thread \d+ reads shared memory at 0x\w+, which thread "
         r"\d+ writes.*plain_tiles.py:\d+ in load",
-        "total += a[i] * b[i * b_stride]",
+        "even += a[i] * b[i * b_stride]|odd += a[i + 1]",
     ),
     "no barrier after a read": Bug(
         SIMPLE,

@@ -55,6 +55,10 @@ class TaskList(NamedTuple):
         sequence = Sequence(*starts, _word(at, 2), *keys, _word(at, 6))
         return Record(sequence, _word(at, 7), _word(at, 8), _word(at, 9))
 
+    def tiles_and_splits(self, batch: int) -> tuple[int, int]:
+        at = self._record(batch)
+        return _word(at, 7), _word(at, 8)
+
     def places(self, batch: int) -> Places:
         at = self._record(batch)
         return Places(_word(at, 10), _word(at, 11), _word(at, 12), _word(at, 13))

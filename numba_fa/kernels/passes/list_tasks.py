@@ -135,7 +135,7 @@ def _split(config: ListConfig, params: ListParams, sums: Pointer, batch: int) ->
 @device
 def _enter(tasks: TaskList, sums: Pointer, batch: int, lane: int, lanes: int) -> None:
     """Write a sequence's entries, as one of so many `lanes`."""
-    _, tiles, splits, _ = tasks.record(batch)
+    tiles, splits = tasks.tiles_and_splits(batch)
     bin, in_bin, in_split_list, split_entries = tasks.places(batch)
     if lane < tiles * splits:
         first, others = _entries_before(sums, bin & ~1), int32(int(sums[_SIZES + (bin ^ 1)]))
