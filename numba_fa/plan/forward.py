@@ -113,8 +113,8 @@ def choose_config(call: SizedCall, gpu: Gpu) -> tuple[Specialisation, int]:
         config = _config_for_arrays(call, gpu, rows, shares=True)
     if len(configs := tilings(call.spec, config)) > 1:
         config = quickest_tiles(call, configs, gpu)
-    is_free = call.spec.config == KernelConfig(call.spec.config.kernel)  # the caller set no tiles
-    if is_free and config is configs[0] and balancing_pays(call, config, gpu):
+    uses_defaults = call.spec.config == KernelConfig(call.spec.config.kernel)
+    if uses_defaults and config is configs[0] and balancing_pays(call, config, gpu):
         config = FAMILIES[config.kernel].for_uneven_tasks(config)
     return config, count_splits(call, config, gpu)
 

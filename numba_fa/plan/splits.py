@@ -77,7 +77,10 @@ def quickest_tiles(call: SizedCall, configs: Sequence[Specialisation], gpu: Gpu)
 
 
 def balancing_pays(call: SizedCall, config: Specialisation, gpu: Gpu) -> bool:
-    """Return whether a window spoils the pairs of causal tasks, in a call worth one more launch."""
+    """Return whether a call with a window should get its tasks from an atomic counter.
+
+    A window makes the pairs of causal tasks unequal, but clearing the counter takes a launch.
+    """
     if not config.windowed or config.splits_keys or call.scalars.num_splits == 1:
         return False  # `numba_kernel` asks for one split, and must get one launch
     tasks, keys = call.batch * call.heads * ceil_div(call.tokens, config.block_q), _seen_keys(call)

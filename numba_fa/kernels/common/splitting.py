@@ -48,7 +48,7 @@ def most_added_tasks(tasks: int, room: int) -> int:
 def most_splits(keys: int, rows: int, is_cheap: bool) -> int:
     """Return how many splits a tile of `rows` can have before its partial results cost too much.
 
-    Splitting `is_cheap` if the merge is launched anyway, and half the GPU would be idle.
+    `is_cheap` means that the merge is launched anyway, and that half the GPU would be idle.
     """
     if keys < 16 * rows and not is_cheap:
         return int32(1)

@@ -25,12 +25,12 @@ class Record(NamedTuple):
 
 
 class Places(NamedTuple):
-    """This says where a sequence's entries go."""
+    """A sequence's entries start at these offsets in the task list and in the merge's list."""
 
-    bin: int  # the entries are sorted by their bins
-    in_bin: int  # so many entries of its bin come first
-    in_split_list: int  # so many entries of the merge's list come first
-    split_entries: int  # it has so many there, in proportion to its partial results
+    bin: int  # the task list is sorted by bin
+    in_bin: int  # the offset within that bin
+    in_split_list: int  # the offset in the merge's list
+    split_entries: int  # how many it has there, in proportion to its partial results
 
 
 @struct

@@ -134,7 +134,7 @@ def _split(config: ListConfig, params: ListParams, sums: Pointer, batch: int) ->
 
 @device
 def _enter(tasks: TaskList, sums: Pointer, batch: int, lane: int, lanes: int) -> None:
-    """Write a sequence's entries, as one of so many `lanes`."""
+    """Write this thread's share of a sequence's entries, which `lanes` threads divide."""
     tiles, splits = tasks.tiles_and_splits(batch)
     bin, in_bin, in_split_list, split_entries = tasks.places(batch)
     if lane < tiles * splits:

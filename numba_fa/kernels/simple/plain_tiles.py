@@ -84,7 +84,7 @@ def add_product(config: SimpleSpecialisation, c: Registers, a: Registers, b: Pla
 
 @device
 def _dot(a: Pointer, b: Pointer, b_stride: int, length: int) -> Real:
-    """Return a dot product. Two sums of half the length round less than one does."""
+    """Return a dot product of even `length`. Two half sums round less than one whole sum does."""
     even = odd = ZERO
     for i in unroll(range(0, length, 2)):
         even += a[i] * b[i * b_stride]

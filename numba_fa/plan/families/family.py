@@ -134,7 +134,7 @@ class Family:
         )
 
     def for_uneven_tasks(self, config: Any) -> Specialisation:
-        """Return the config for a long call whose tasks differ in length as no causal call's do."""
+        """Return the config with a dynamic schedule, if the family has one."""
         return config
 
     def can_load(self, config: Specialisation, layout: Layout) -> bool:
