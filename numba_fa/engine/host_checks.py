@@ -102,6 +102,20 @@ def _check_pages(
             f"{written[counts > 1][0] // page_size}; give each sequence its own page to append to"
         )
 
+    def is_written(page: Integers, first: Any, end: Any) -> Any:
+        return written.searchsorted(page * page_size + end) > written.searchsorted(
+            page * page_size + first
+        )
+
+    # A sequence whose last old key is being written continues a prefix that this call appends.
+    place, slot = np.divmod(np.maximum(before - 1, 0), page_size)
+    if len(written):
+        continues = is_written(table[np.arange(len(before)), place], slot, slot + 1)
+        old = first, np.minimum(end, before) * (tokens > 0) * ~continues
+        is_lost = is_written(table, *(np.clip(x[:, None] - starts, 0, page_size) for x in old))
+        advice = "another new token would overwrite a key in that page; append to a copy of it"
+        _refuse("block_table", table, is_lost, advice)
+
 
 def _refuse(name: str, values: Integers, is_bad: Any, advice: str) -> None:
     for index in np.argwhere(is_bad)[:1]:

@@ -2,7 +2,9 @@
 
 import math
 from functools import lru_cache
+from typing import Any
 
+from ..kernels.common.task_list import TaskList
 from ..kernels.passes.append import SPARE_CLAIMS, Append, AppendConfig, append_rows
 from ..kernels.passes.copy import Copy, CopyConfig, Strided, copy_rows
 from ..language.types import ABSENT
@@ -36,7 +38,8 @@ def zero_launch(target: Buffer, gpu: Gpu) -> Launch:
     return copy_launch(Buffer(target.number, nothing), target, gpu)
 
 
-def append_launch(call: SizedCall, gpu: Gpu) -> Launch:
+def append_launch(call: SizedCall, gpu: Gpu, listed: TaskList | None = None) -> Launch:
+    """Return the launch that appends. A call with no queries has no list of tasks."""
     arrays, features = [call.rows("k"), call.rows("v"), call.k, call.v], call.spec.features
     new = arrays[0].layout.dtype
     quantises = new != call.k.layout.dtype
@@ -53,7 +56,9 @@ def append_launch(call: SizedCall, gpu: Gpu) -> Launch:
         all_claims = entries * claims
     strided = [_strided(x, unit) for x in arrays]
     places = lengths, packing(call) if config.varlen else ABSENT
-    reports = faults(call), not call.layout("out").size
+    unused: Any = call.k.number
+    tasks = (listed or TaskList(unused, 0, 0, 0)) if config.paged else ABSENT
+    reports = tasks, faults(call), listed is None
     params = Append._make(
         (
             *strided,

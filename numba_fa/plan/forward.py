@@ -53,7 +53,7 @@ def plan_forward(call: SizedCall, gpu: Gpu) -> list[Launch]:
         listed, listing = task_list(call, config, splits, order.tasks_per_head, gpu)
     launches = [listing] if config.lists_tasks else packing_launches(call)
     if appends:
-        launches.append(append_launch(call, gpu))
+        launches.append(append_launch(call, gpu, listed))
 
     family, arrays = FAMILIES[config.kernel], [call.q, call.k, call.v]
     for i, width in enumerate((config.head_dim, config.head_dim, config.head_dim_v)):

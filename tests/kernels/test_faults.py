@@ -5,7 +5,6 @@ compute-sanitizer. Guard bands show the stray writes that stay within an allocat
 """
 
 import os
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -139,37 +138,6 @@ def test_fillers_are_no_fault(backend, monkeypatch, check, page, new):
         assert not out[1:].any()
         assert not exact[1:].any()
     assert_same_bits(call["k_cache"][page + 1 :], expected["k_cache"][page + 1 :])
-
-
-@pytest.mark.parametrize(
-    ("lengths", "new", "table", "clashes"),
-    [
-        ([5, 5], 1, [[1, 2], [1, 3]], True),  # a fork that did not copy its last page
-        ([5, 6], 1, [[1, 2], [1, 3]], False),
-        ([5, 7], 3, [[1, 2], [1, 3]], True),
-        ([15, 14], 3, [[1, 3], [2, 3]], True),  # in the second page of each
-        ([16, 16], 1, [[1, 2], [1, 3]], False),  # a shared prefix
-        ([16, 0], 1, [[1, 2], [2, 3]], True),  # a filler's page is in use
-        ([5, 0], 18, [[1, 2], [-1, 2]], False),  # this one appends nothing
-    ],
-    ids=str,
-)
-def test_two_new_tokens_in_one_slot(backend, monkeypatch, lengths, new, table, clashes):
-    call = random_cache(1, lengths, 32, new=new, page_size=16) | {"block_table": int32(table)}
-    attend_with_kvcache(backend, **call)
-    monkeypatch.setenv("NUMBA_FA_CHECK", "1")
-    if clashes:
-        assert_fault("attention_with_kvcache", "block_table", 1)
-    with pytest.raises(ValueError, match="one slot") if clashes else nullcontext():
-        attend_with_kvcache(backend, **call)
-
-
-@pytest.mark.parametrize(("one", "other"), [(0, 69), (31, 32), (64, 68)])
-def test_a_shared_slot_is_found_in_a_large_batch(backend, one, other):
-    call = random_cache(0, [3] * 70, 16, new=1, page_size=16)
-    call["block_table"][other] = call["block_table"][one]
-    attend_with_kvcache(backend, **call)
-    assert_fault("attention_with_kvcache", "block_table", other)
 
 
 def test_garbage_key_ranges(backend, kernel):

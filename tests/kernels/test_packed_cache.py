@@ -167,8 +167,7 @@ def test_a_bad_value_spoils_only_its_own_sequence(backend, kernel, spoil, argume
     else:
         assert np.isnan(out[rows]).all()
     assert_same_bits(np.delete(out, rows, axis=0), np.delete(expected, rows, axis=0))
-    if argument != "block_table":  # nothing of it was appended
-        good["k_cache"][own_pages] = before[own_pages]
+    good["k_cache"][own_pages] = before[own_pages]  # nothing of it was appended
     assert_same_bits(call["k_cache"], good["k_cache"])
     assert k_is_intact()
 
@@ -201,17 +200,6 @@ def test_the_host_refuses_a_bad_value_before_any_write(spoil, message):
     with pytest.raises(ValueError, match=message):
         attend_with_kvcache("simulator", **call)
     assert_same_bits(call["k_cache"], before)
-
-
-@pytest.mark.parametrize("page_size", [1, 4])
-def test_two_packed_tokens_in_one_slot_are_reported(backend, monkeypatch, page_size):
-    call = random_step([1, 37, 2], [3, 2, 9], 40, page_size=page_size)
-    call["block_table"][2, 10 // page_size] = call["block_table"][1, 38 // page_size]
-    with pytest.raises(ValueError, match="two new tokens to one slot"):
-        attend_with_kvcache("simulator", **call)
-    monkeypatch.setenv("NUMBA_FA_CHECK", "0")
-    attend_with_kvcache(backend, **call, **causal("mma"))
-    assert_fault("attention_with_kvcache", "block_table", 2)
 
 
 @pytest.mark.usefixtures("unchecked")

@@ -96,7 +96,7 @@ class ForwardParams(NamedTuple):
 
     def _with_page_fault(self, config: Specialisation, batch: int, sequence: Sequence) -> Sequence:
         q_start, k_start, tokens, first_key, end_key, diagonal, fault = sequence
-        if config.paged and self.listed.lacks_page(batch) and not fault:
+        if config.paged and self.listed.has_bad_page(batch) and not fault:
             fault = int32(BLOCK_TABLE)
         return Sequence(q_start, k_start, tokens, first_key, end_key, diagonal, fault)
 

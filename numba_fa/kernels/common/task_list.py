@@ -11,7 +11,7 @@ from .task import Sequence
 
 # The list starts with a zero that can count tasks, and the numbers of entries of both kinds.
 COUNTER, ENTRIES, SPLIT_ENTRIES = range(3)
-MOST_CHECKS = 128
+MOST_CHECKS = 127
 _HEADER_WORDS, _RECORD_WORDS, _ENTRY_WORDS = 4, 14, 2
 
 
@@ -44,7 +44,7 @@ class TaskList(NamedTuple):
     words: Int32Pointer  # the header, the records, both lists of entries, and the flags for pages
     sequences: Int32
     most_entries: Int32
-    checks: Int32  # so many warps check each sequence's pages, and each writes a flag
+    checks: Int32  # so many warps check each sequence's pages
 
     def total(self, what: int) -> int:
         return int32(int(self.words[what]))
@@ -86,16 +86,34 @@ class TaskList(NamedTuple):
     def write_split_entry(self, number: int, batch: int, piece: int) -> None:
         self.write_entry(self.most_entries + number, batch, piece)
 
-    def page_flags(self, batch: int) -> Pointer:
-        """Return a sequence's flags, of which any that is set means that a page is missing."""
-        return ptr(self._entry(2 * self.most_entries), batch * self.checks)
+    # ---- A sequence has a flag for each check of its pages, and a last one for the append. ----
 
-    def lacks_page(self, batch: int) -> bool:
-        """Return whether a sequence needs a page that does not exist. The whole warp calls this."""
-        lacks, last = False, int32(self.checks - 1)
-        for first in unroll(range(0, MOST_CHECKS, 32)):
-            lacks |= self.page_flags(batch)[min(int32(first + thread_index() % 32), last)] != 0
-        return any_lane(lacks)
+    def write_check(self, batch: int, check: int, has_failed: bool) -> None:
+        """Record one warp's finding. The first check also clears the append's flag."""
+        if thread_index() % 32 == 0:
+            self._flags(batch)[check] = has_failed
+            if check == 0:
+                self._flags(batch)[self.checks] = 0
+
+    def flag_shared_slot(self, batch: int) -> None:
+        self._flags(batch)[self.checks] = 1
+
+    def failed_check(self, batch: int) -> bool:
+        """Return whether a bad page was found before the append. The whole warp calls this."""
+        return self._any_flag(batch, int32(self.checks - 1))
+
+    def has_bad_page(self, batch: int) -> bool:
+        """Return whether a check or the append found a bad page. The whole warp calls this."""
+        return self._any_flag(batch, self.checks)
+
+    def _any_flag(self, batch: int, last: int) -> bool:
+        is_set = False
+        for first in unroll(range(0, MOST_CHECKS + 1, 32)):
+            is_set |= self._flags(batch)[min(int32(first + thread_index() % 32), last)] != 0
+        return any_lane(is_set)
+
+    def _flags(self, batch: int) -> Pointer:
+        return ptr(self._entry(2 * self.most_entries), batch * (self.checks + 1))
 
     def _record(self, batch: int) -> Pointer:
         return ptr(self.words, _HEADER_WORDS + _RECORD_WORDS * batch)
@@ -111,4 +129,4 @@ def _word(words: Pointer, index: int) -> int:
 
 def list_words(sequences: int, checks: int, entries: int) -> int:
     """Return the size of a list. This runs on the host."""
-    return _HEADER_WORDS + (_RECORD_WORDS + checks) * sequences + 2 * _ENTRY_WORDS * entries
+    return _HEADER_WORDS + (_RECORD_WORDS + checks + 1) * sequences + 2 * _ENTRY_WORDS * entries

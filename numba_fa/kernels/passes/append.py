@@ -12,11 +12,12 @@ from ...language.threads import any_lane, block_count, block_index, from_lane, t
 from ...language.types import Int32, Int64, Real, When
 from ...spec.features import Features
 from ..common.descale import Descale
-from ..common.faults import BLOCK_TABLE, CACHE_SEQLENS, NO_FAULT, SHARED_SLOT, Faults
+from ..common.faults import BLOCK_TABLE, CACHE_SEQLENS, NO_FAULT, Faults
 from ..common.overlap import follow_previous_kernel
 from ..common.packing import Packing
 from ..common.rotary import Rotary
 from ..common.sequences import Cache
+from ..common.task_list import TaskList
 from .copy import CopyConfig, Place, Strided, copy_row
 
 SPARE_CLAIMS = 2
@@ -42,8 +43,9 @@ class Append(NamedTuple):
     packing: Annotated[Packing, When(Packing, "varlen")]
     rotary: Annotated[Rotary, When(Rotary, "rotary")]
     descale: Annotated[Descale, When(Descale, "scaled")]
+    listed: Annotated[TaskList, When(TaskList, "paged")]  # there is none if `reports` is set
     faults: Faults
-    reports: Int32  # this is 0 if an attention kernel follows, which finds the same faults
+    reports: Int32  # this is 0 if an attention kernel follows, which reports the faults instead
     tokens: Int64  # all sequences together bring so many
     heads: Int64
     claims: Int32  # unless they are packed, a sequence's new tokens touch at most so many pages
@@ -85,7 +87,7 @@ def _append_row(config: AppendConfig, work: Append, number: int, head: int) -> N
         batch, token = divmod(number, work.cache.appended)
         source = batch, token, head
     keys, new = _keys_and_new(config, work, batch)
-    if keys == 0:
+    if keys == 0 or (config.paged and not work.reports and work.listed.failed_check(batch)):
         return
     entry, slot = batch, keys - new + token
     position, fault = slot, CACHE_SEQLENS if keys < 0 else NO_FAULT
@@ -160,23 +162,26 @@ class _Move(NamedTuple):
 
 @device
 def _find_overlaps(config: AppendConfig, work: Append, own_group: int, other_group: int) -> None:
-    """Report a fault if two slot ranges overlap, since one of two tokens would be lost."""
+    """Fault both sequences if two slot ranges overlap, since either may get the other's token."""
     if other_group > own_group:
         return
     lane, last = thread_index() % 32, work.all_claims - 1
     number = int32(min(32 * own_group + lane, last))
     own = _slot_range(config, work, number)
     other = _slot_range(config, work, int32(min(32 * other_group + lane, last)))
-    clashes = False
     for i in range(min(32, last - 32 * other_group)):
         is_same_page = (from_lane(other.page, i) == own.page) & (32 * other_group + i < number)
         if any_lane(is_same_page):
             first, end = from_lane(other.first, i), from_lane(other.end, i)
             overlaps = max(own.first, first) < min(own.end, end)
             are_fillers = (own.before == 0) & (from_lane(other.before, i) == 0)
-            clashes |= is_same_page & overlaps & (not are_fillers)
-    if clashes and work.cache.pages.exists(own.page):
-        work.faults.report(SHARED_SLOT, own.batch)
+            rival = from_lane(other.batch, i)
+            if is_same_page & overlaps & (not are_fillers) & work.cache.pages.exists(own.page):
+                if work.reports:
+                    work.faults.report(BLOCK_TABLE, own.batch)
+                else:
+                    work.listed.flag_shared_slot(own.batch)
+                    work.listed.flag_shared_slot(rival)
 
 
 @device

@@ -17,7 +17,6 @@ from ...language.types import Float32, Int32, When
 from ...ptx.atomics import add_shared, raise_shared
 from ...spec.features import Features
 from ..common.divisor import Divisor
-from ..common.faults import NO_FAULT
 from ..common.mask import Mask
 from ..common.overlap import follow_previous_kernel
 from ..common.packing import PackingCheck, PackingConfig, check_packing, own_sequences
@@ -25,6 +24,7 @@ from ..common.sequences import Sequences
 from ..common.splitting import even_splits, most_splits, uneven_splits
 from ..common.task import Sequence
 from ..common.task_list import COUNTER, ENTRIES, SPLIT_ENTRIES, Places, TaskList
+from .page_checks import PageChecks
 
 WARPS = PackingConfig.threads // 32
 
@@ -182,21 +182,9 @@ def _entries_before(sums: Pointer, bin: int) -> int:
 
 @device
 def _check_pages(config: ListConfig, params: ListParams, number: int) -> None:
-    """Look for a missing page among those that a sequence's queries read or its new tokens need."""
-    sequences, mask, parts = params.sequences, params.mask, params.tasks.checks
-    batch, part = divide(number, parts)
-    if batch >= params.tasks.sequences:
-        return
-    tokens = sequences.tokens
-    if config.varlen:  # the first block is still writing the extents
-        tokens = params.check.q.length(batch, sequences.packing.batch_size)
-    lacks = False
-    if tokens:
-        sequence = sequences.find_keys(config, batch, Sequence(0, 0, tokens, 0, 1, 0, NO_FAULT))
-        first, end = mask.start(config, sequence, 0), mask.end(config, sequence, tokens - 1)
-        cache, keys = sequences.cache, sequences.cache.keys(config, batch, tokens)
-        lacks = cache.pages.lacks_any(batch, first, end, part, parts)
-        first_new = max(keys - cache.new_tokens(config, tokens), 0)
-        lacks |= cache.pages.lacks_any(batch, first_new, keys, part, parts)
-    if thread_index() % 32 == 0:
-        params.tasks.page_flags(batch)[part] = lacks
+    tasks = params.tasks
+    batch, part = divide(number, tasks.checks)
+    if batch < tasks.sequences:
+        batch_size = int32(tasks.sequences - config.varlen)  # packed queries end with padding
+        checks = PageChecks(config, params.sequences, params.mask, params.check, batch_size)
+        tasks.write_check(batch, part, checks.fail(batch, part, tasks.checks))
