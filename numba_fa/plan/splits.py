@@ -32,6 +32,8 @@ _FULL_STEP = 128  # a step of so many keys runs at full speed
 _KEYS_PER_TASK = 128  # starting and ending a task takes as long as so many keys
 _FEWEST_SCORES = 2**17  # a multiprocessor takes some microseconds for these
 _LONG_CALL = 8192  # with so many keys for each thread block, a launch adds about 1% of the time
+_LONG_IDLE_CALL = 4096  # with so many, a launch costs less than idle blocks do
+_FULL_ROUNDS = 0.88  # a counter gains nothing if pairs keep this share of the blocks busy
 _MOST_STEPS = 2**29  # the device adds up all tasks' steps in 32 bits
 _CHECKING_WARPS = 4096  # for the pages of all sequences
 
@@ -56,8 +58,12 @@ def sharing_pays(call: SizedCall, config: Specialisation, gpu: Gpu) -> bool:
 
 def _waves(call: SizedCall, config: Specialisation, tasks: int, gpu: Gpu) -> int:
     """Return how often the tasks fill the GPU. A short causal task and a long one count as one."""
-    is_paired = config.triangular and _seen_keys(call) == call.keys <= call.tokens
-    return ceil_div(tasks, room_for(config, gpu) * (1 + is_paired))
+    return ceil_div(tasks, room_for(config, gpu) * (1 + _is_paired(call, config)))
+
+
+def _is_paired(call: SizedCall, config: Specialisation) -> bool:
+    """Return whether the tasks' lengths rise from nothing, as those of a causal prompt do."""
+    return config.triangular and _seen_keys(call) == call.keys <= call.tokens
 
 
 def quickest_tiles(call: SizedCall, configs: Sequence[Specialisation], gpu: Gpu) -> Specialisation:
@@ -77,14 +83,21 @@ def quickest_tiles(call: SizedCall, configs: Sequence[Specialisation], gpu: Gpu)
 
 
 def balancing_pays(call: SizedCall, config: Specialisation, gpu: Gpu) -> bool:
-    """Return whether a call with a window should get its tasks from an atomic counter.
+    """Return whether blocks should get their tasks from an atomic counter, and not in pairs.
 
-    A window makes the pairs of causal tasks unequal, but clearing the counter takes a launch.
+    A window makes the pairs unequal, and a last round of pairs may leave many blocks idle. But
+    clearing the counter takes a launch.
     """
-    if not config.windowed or config.splits_keys or call.scalars.num_splits == 1:
-        return False  # `numba_kernel` asks for one split, and must get one launch
-    tasks, keys = call.batch * call.heads * ceil_div(call.tokens, config.block_q), _seen_keys(call)
-    return tasks * keys > _LONG_CALL * room_for(config, gpu)
+    if config.splits_keys or not (config.windowed or _is_paired(call, config)):
+        return False
+    if call.balances is not None:
+        return call.balances
+    tasks = call.batch * call.heads * ceil_div(call.tokens, config.block_q)
+    room, work = room_for(config, gpu), tasks * _seen_keys(call)
+    if config.windowed:
+        return work > _LONG_CALL * room
+    is_idle = 2 * room < tasks < _FULL_ROUNDS * 2 * room * _waves(call, config, tasks, gpu)
+    return is_idle and work > _LONG_IDLE_CALL * room
 
 
 def count_splits(call: SizedCall, config: Specialisation, gpu: Gpu) -> int:

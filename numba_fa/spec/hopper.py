@@ -35,7 +35,7 @@ class HopperSpecialisation(Specialisation):
     """`warps` counts the consumer warps, which take 16 queries each. The producer has four more."""
 
     maps_pages: bool = False  # the pages are large enough for the TMA
-    has_uneven_tasks: bool = False  # a window makes the pairs of causal tasks unequal
+    has_uneven_tasks: bool = False  # pairs of causal tasks would keep the blocks unevenly busy
 
     def as_kernel_config(self) -> KernelConfig:
         if self.splits_columns:  # then the other sizes are no choice

@@ -1,6 +1,7 @@
 """What only the Hopper kernel has: persistent blocks, pipelines and warpgroups that take turns."""
 
 import random
+from functools import partial
 
 import pytest
 from hypothesis import given, settings
@@ -12,8 +13,10 @@ from numba_fa.kernels.hopper import wgmma_products
 from numba_fa.kernels.hopper.task_slots import TaskSlots
 from numba_fa.language.threads import thread_index
 from numba_fa.plan import splits
+from numba_fa.spec.gpu import ARCHITECTURES
 
 from ..support import assert_accurate, assert_same_bits, attend, bfloat16, random_qkv, small_config
+from ..support.planning import launches_of
 from .cases import cases
 
 pytestmark = pytest.mark.usefixtures("two_multiprocessors")
@@ -107,3 +110,17 @@ def test_a_long_call_with_a_window_gives_the_same_bits_from_its_counter(backend,
     options = {"causal": True, "window": (window, 0)}
     in_pairs = KernelConfig("wgmma", block_q=128, block_k=128)
     assert_same_bits(*(attend(backend, q, k, v, config=x, **options) for x in (None, in_pairs)))
+
+
+def test_a_call_that_would_leave_blocks_idle_gives_the_same_bits_from_its_counter(
+    backend, monkeypatch
+):
+    tokens, heads, dim, gpu = 4096, 11, 128, ARCHITECTURES["sm_90"]
+    if backend == "simulator":
+        tokens, heads, dim, gpu = 100, 5, 72, gpu._replace(multiprocessors=2)
+        monkeypatch.setattr(splits, "_LONG_IDLE_CALL", 0)
+    call = partial(numba_fa.attention, *random_qkv(tokens, tokens, heads=heads, dim=dim))
+    assert launches_of(partial(call, causal=True), gpu)[-1].config.has_uneven_tasks
+    in_pairs = KernelConfig("wgmma", block_q=128, block_k=128)
+    outs = (attend(backend, *call.args, causal=True, config=x) for x in (None, in_pairs))
+    assert_same_bits(*outs)

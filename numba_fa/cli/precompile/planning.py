@@ -50,6 +50,9 @@ def _launches(workload: Workload, sample: Sample, gpu: Gpu) -> Iterator[Launch]:
         is_tiled = isinstance(launch.config, Specialisation)
         configs = tilings(call.spec, launch.config) if is_tiled else [launch.config]
         yield from (launch._replace(config=config) for config in configs)
+    balanced = workload.call(sample._replace(keys=sample.tokens))
+    balanced.balances = True  # the sizes that need this depend on the GPU's model
+    yield from plan_call(balanced, gpu)
     if "mask" in call.spec.inputs:
         yield plan_call(workload.summary_call(sample), gpu)[-1]  # `block_summary` copies the mask
     if workload.backward and workload.form in TRAINED_FORMS:

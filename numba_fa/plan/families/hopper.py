@@ -133,7 +133,10 @@ class Hopper(Family):
             params, maps[1:] = params._replace(k=k_rows, v=v_rows), (Mapped(k_map), Mapped(v_map))
         zero = params.sequences.packing.words if config.varlen else None  # which saves a launch
         zero = params.listed.words if config.lists_tasks else zero
-        scheduler, launches = _scheduler(call, gpu, config, params.schedule, zero)
+        launches = []
+        if config.dynamic_schedule and zero is None:
+            zero, launches = task_counter(call).number, [zero_launch(task_counter(call), gpu)]
+        scheduler = _scheduler(gpu, config, params.schedule, zero)
         whole = HopperForwardParams(params, scheduler, box_rows, *maps)
         return [*launches, Launch(attention_forward, config, whole, scheduler.blocks)]
 
@@ -147,7 +150,7 @@ class Hopper(Family):
             maps, rows = Maps(*(x[0] for x in sources)), [x[1] for x in sources]
             params = params._replace(held=Tensors(*rows[:2]), streamed=Tensors(*rows[2:]))
         zero = task_counter(call).number  # `prepare` has cleared it
-        scheduler, _ = _scheduler(call, gpu, config, params.tasks.schedule, zero)
+        scheduler = _scheduler(gpu, config, params.tasks.schedule, zero)
         whole = HopperBackwardParams(params, scheduler, maps)
         return [Launch(attention_backward, config, whole, scheduler.blocks, True)]
 
@@ -198,16 +201,11 @@ def _box_rows(call: SizedCall, config: HopperSpecialisation) -> int:
 
 
 def _scheduler(
-    call: Buffers, gpu: Gpu, config: Specialisation, schedule: Schedule, zero: Any = None
-) -> tuple[PersistentScheduler, list[Launch]]:
-    """`zero` is the number of any buffer whose first word is 0, and is free to count tasks."""
+    gpu: Gpu, config: Specialisation, schedule: Schedule, zero: Any
+) -> PersistentScheduler:
+    """`zero` numbers a buffer whose first word is 0. A dynamic schedule counts its tasks there."""
     scheduler = plan_scheduler(config, schedule, gpu.multiprocessors)
-    if not config.dynamic_schedule:
-        return scheduler, []
-    if zero is not None:
-        return scheduler._replace(counter=TileCounter(zero)), []
-    counter = task_counter(call)
-    return scheduler._replace(counter=TileCounter(counter.number)), [zero_launch(counter, gpu)]
+    return scheduler._replace(counter=TileCounter(zero)) if config.dynamic_schedule else scheduler
 
 
 def _source(config: Specialisation, buffer: Buffer, plain: TensorMap) -> tuple[TensorMap, Tensor]:

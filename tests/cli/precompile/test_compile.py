@@ -50,8 +50,8 @@ def test_a_dry_run_lists_each_kernel_once_and_writes_nothing(listing, folder):
         ("missing", "sm_80"),
         ("missing", "sm_90"),
     }
-    usual, for_few_keys = (line for line in lines if "wgmma" in line and "packs_heads" not in line)
-    for line in usual, for_few_keys:
+    usual, for_few_keys, with_counter = (x for x in lines if "wgmma" in x and "packs" not in x)
+    for line in usual, for_few_keys, with_counter:
         assert {"sm_90", "bfloat16", "causal", "head_dim=192", "head_dim_v=128"} <= {*line.split()}
     assert not folder.exists()
 
