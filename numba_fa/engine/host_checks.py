@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..plan.buffers import SizedCall
+from ..runtime.faults import OWN_PAGE_ADVICE
 from ..spec.launch import Runner
 from ..spec.layout import HOST, Layout
 
@@ -84,7 +85,8 @@ def _check_pages(
     first = 0 * keys if left is None else diagonal - min(left, 2**40)
     end = keys if right is None else np.minimum(keys, diagonal + tokens + min(right, 2**40))
     first, end = np.maximum(first, ranges[:, 0]), np.minimum(end, ranges[:, 1])
-    is_used = pages_of(first, end * (tokens > 0)) | pages_of(before, keys)
+    end = end * (tokens * call.heads > 0)  # with no queries, nothing is read
+    is_used = pages_of(first, end) | pages_of(before, keys)
     has_no_page = (before == 0) & (table[:, :1] == -1).any(axis=1)  # a filler
     is_used[has_no_page] = False
     is_bad = is_used & ((table < 0) | (table >= pages))
@@ -99,7 +101,7 @@ def _check_pages(
     if (counts > 1).any():
         raise ValueError(
             f"block_table sends two new tokens to one slot of page "
-            f"{written[counts > 1][0] // page_size}; give each sequence its own page to append to"
+            f"{written[counts > 1][0] // page_size}; {OWN_PAGE_ADVICE}"
         )
 
     def is_written(page: Integers, first: Any, end: Any) -> Any:
@@ -111,9 +113,9 @@ def _check_pages(
     place, slot = np.divmod(np.maximum(before - 1, 0), page_size)
     if len(written):
         continues = is_written(table[np.arange(len(before)), place], slot, slot + 1)
-        old = first, np.minimum(end, before) * (tokens > 0) * ~continues
+        old = first, np.minimum(end, before) * ~continues
         is_lost = is_written(table, *(np.clip(x[:, None] - starts, 0, page_size) for x in old))
-        advice = "another new token would overwrite a key in that page; append to a copy of it"
+        advice = f"a new token would overwrite a key in that page; {OWN_PAGE_ADVICE}"
         _refuse("block_table", table, is_lost, advice)
 
 

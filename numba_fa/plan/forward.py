@@ -33,7 +33,7 @@ from .splits import (
     task_list,
 )
 from .summaries import mask_params
-from .tiles import for_short_sequences, specialise
+from .tiles import for_short_sequences, obstacle_to, specialise
 
 FEW_TOKENS = 16
 """With no more queries in a sequence than this, a call counts as decoding."""
@@ -113,9 +113,9 @@ def choose_config(call: SizedCall, gpu: Gpu) -> tuple[Specialisation, int]:
         config = _config_for_arrays(call, gpu, rows, shares=True)
     if len(configs := tilings(call.spec, config)) > 1:
         config = quickest_tiles(call, configs, gpu)
-    uses_defaults = call.spec.config == KernelConfig(call.spec.config.kernel)
-    if uses_defaults and config is configs[0] and balancing_pays(call, config, gpu):
-        config = FAMILIES[config.kernel].for_uneven_tasks(config)
+    if config is configs[0] and balancing_pays(call, config, gpu):
+        balanced = FAMILIES[config.kernel].for_uneven_tasks(config)
+        config = config if obstacle_to(balanced, gpu) else balanced  # it has fewer registers
     return config, count_splits(call, config, gpu)
 
 

@@ -172,7 +172,8 @@ def task_list(
     own, count, checks = _list_config(call.spec.features), call.batch + config.varlen, 0
     if config.paged:
         by_width = ceil_div(call.layout("block_table").shape[1], PAGES_AT_ONCE)
-        checks = max(min(by_width, _CHECKING_WARPS // count, MOST_CHECKS), 1)
+        by_others = ceil_div(count, 32) * call.spec.appends  # an append is compared with each
+        checks = max(min(max(by_width, by_others), _CHECKING_WARPS // count, MOST_CHECKS), 1)
     words = call.scratch((list_words(count, checks, entries),), "int32")
     tasks = TaskList(words.number, count, entries, checks)
     params = ListParams(

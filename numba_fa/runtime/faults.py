@@ -14,14 +14,15 @@ FUNCTIONS = "attention", "attention_varlen", "attention_with_kvcache", "attentio
 
 _STARTS = "start at 0, never fall, and end within the tokens of"
 _LONGEST = "with a mask, bias or mask_mod, use the longest length or more"
-_PAGES = "each page in use must be one of the cache's, and each new token needs its own slot"
+OWN_PAGE_ADVICE = "give each sequence its own page to append to"
 _IN_RANGE = (
     "for each pair that is not hidden, keep its indices in range and its integer divisors from 0; "
     'backend="simulator" shows the line'
 )
 _ARGUMENTS = {
     faults.CACHE_SEQLENS: ("cache_seqlens", "use 0 or more, with room for any new tokens"),
-    faults.BLOCK_TABLE: ("block_table", _PAGES),
+    faults.BLOCK_TABLE: ("block_table", f"use only the cache's pages, and {OWN_PAGE_ADVICE}"),
+    faults.SHARED_SLOT: ("block_table", OWN_PAGE_ADVICE),
     faults.KEY_RANGE: ("key_range", "use 0 <= first <= end <= the number of keys"),
     faults.CU_SEQLENS_Q: ("cu_seqlens_q", f"{_STARTS} q"),
     faults.CU_SEQLENS_K: ("cu_seqlens_k", f"{_STARTS} k"),
@@ -78,7 +79,8 @@ def deferring_faults() -> Iterator[None]:
 def _describe(word: int) -> str:
     sequence, function, fault = word >> 32, word >> 16 & 0xFFFF, word & 0xFFFF
     argument, advice = _ARGUMENTS[fault]
+    harm = "a new token was lost" if fault == faults.SHARED_SLOT else "its results are NaN"
     return (
         f"an earlier call of {FUNCTIONS[function]} had a bad {argument} for sequence {sequence}, "
-        f"so its results are NaN; {advice}. The present call has not run."
+        f"so {harm}; {advice}. The present call has not run."
     )

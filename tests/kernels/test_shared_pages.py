@@ -90,6 +90,7 @@ def test_two_packed_tokens_in_one_slot(backend, monkeypatch, page_size):
         (1, [0, 6], [[1, 1, 1], [1, 4, 5]], {}),  # a filler's page holds real keys
         (5, [2, 6], [[1, 2, 3], [1, 4, 5]], {}),  # the other's last key is in its own page
         (3, [0, 6], [[1, 2, 3], [1, 4, 5]], {"window": (4, 0)}),  # it reads only the third slot
+        (4, [2, 8], [[1, 2, 3], [-1, 2, 5]], {"window": (4, 0)}),  # it has freed the first page
         ([2, 1], [4, 8], [[1, 2, 3], [1, 2, 5]], {}),
     ],
     ids=str,
@@ -130,6 +131,14 @@ def test_sharing_that_loses_no_key(backend, monkeypatch, new, lengths, table, op
     out = attend_with_kvcache(backend, **call, **options, config=small_config("mma"))
     assert_accurate_with_kvcache(out, **expected, **options)
     assert_same_bits(call["k_cache"], expected["k_cache"])
+
+
+def test_a_call_with_no_heads_appends_and_reads_nothing(monkeypatch):
+    """The drop-ins append so, and their window is unknown to that call."""
+    monkeypatch.setenv("NUMBA_FA_CHECK", "1")
+    call = step(1, [9, 9], [[1, 2, 1], [-1, 4, 5]])
+    attend_with_kvcache("simulator", **call | {"q": call["q"][:, :, :0]})
+    assert_same_bits(call["k_cache"][[1, 5], 1], call["k"][:, 0])
 
 
 @pytest.mark.gpu

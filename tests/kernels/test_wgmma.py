@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 
 import numba_fa
 from numba_fa import KernelConfig
+from numba_fa.engine.program import forget_programs
 from numba_fa.kernels.hopper import wgmma_products
 from numba_fa.kernels.hopper.task_slots import TaskSlots
 from numba_fa.language.threads import thread_index
-from numba_fa.plan import splits
+from numba_fa.plan import forward, splits
 from numba_fa.spec.gpu import ARCHITECTURES
 
 from ..support import assert_accurate, assert_same_bits, attend, bfloat16, random_qkv, small_config
@@ -101,26 +102,23 @@ def test_q_is_released_only_after_a_product_has_used_it(monkeypatch):
     assert events.index("wait") < events.index("release")
 
 
-def test_a_long_call_with_a_window_gives_the_same_bits_from_its_counter(backend, monkeypatch):
-    tokens, heads, dim, window = 4096, 32, 128, 2000
-    if backend == "simulator":
-        tokens, heads, dim, window = 100, 3, 72, 70
-        monkeypatch.setattr(splits, "_LONG_CALL", 0)
-    q, k, v = random_qkv(tokens, tokens, heads=heads, dim=dim)
-    options = {"causal": True, "window": (window, 0)}
-    in_pairs = KernelConfig("wgmma", block_q=128, block_k=128)
-    assert_same_bits(*(attend(backend, q, k, v, config=x, **options) for x in (None, in_pairs)))
-
-
-def test_a_call_that_would_leave_blocks_idle_gives_the_same_bits_from_its_counter(
-    backend, monkeypatch
-):
-    tokens, heads, dim, gpu = 4096, 11, 128, ARCHITECTURES["sm_90"]
+@pytest.mark.parametrize("has_window", [False, True])
+def test_a_counter_of_tasks_gives_the_same_bits_as_pairs(backend, monkeypatch, has_window):
+    tokens, heads, dim, gpu = 4096, 33 if has_window else 11, 128, ARCHITECTURES["sm_90"]
     if backend == "simulator":
         tokens, heads, dim, gpu = 100, 5, 72, gpu._replace(multiprocessors=2)
+        monkeypatch.setattr(splits, "_LONG_CALL", 0)
         monkeypatch.setattr(splits, "_LONG_IDLE_CALL", 0)
-    call = partial(numba_fa.attention, *random_qkv(tokens, tokens, heads=heads, dim=dim))
-    assert launches_of(partial(call, causal=True), gpu)[-1].config.has_uneven_tasks
-    in_pairs = KernelConfig("wgmma", block_q=128, block_k=128)
-    outs = (attend(backend, *call.args, causal=True, config=x) for x in (None, in_pairs))
-    assert_same_bits(*outs)
+    q, k, v = random_qkv(tokens, tokens, heads=heads, dim=dim)
+    options = {"causal": True, "window": (tokens * 2 // 3, 0) if has_window else None}
+    call = partial(numba_fa.attention, q, k, v, **options)
+    config = launches_of(call, gpu)[-1].config
+    assert config.has_uneven_tasks
+    assert launches_of(partial(call, config=config.as_kernel_config()), gpu)[-1].config == config
+
+    from_counter = attend(backend, q, k, v, **options)
+    with monkeypatch.context() as patch:
+        patch.setattr(forward, "balancing_pays", lambda *_: False)
+        forget_programs()
+        assert_same_bits(from_counter, attend(backend, q, k, v, **options))
+    forget_programs()

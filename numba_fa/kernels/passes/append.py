@@ -12,7 +12,7 @@ from ...language.threads import any_lane, block_count, block_index, from_lane, t
 from ...language.types import Int32, Int64, Real, When
 from ...spec.features import Features
 from ..common.descale import Descale
-from ..common.faults import BLOCK_TABLE, CACHE_SEQLENS, NO_FAULT, Faults
+from ..common.faults import BLOCK_TABLE, CACHE_SEQLENS, NO_FAULT, SHARED_SLOT, Faults
 from ..common.overlap import follow_previous_kernel
 from ..common.packing import Packing
 from ..common.rotary import Rotary
@@ -178,7 +178,7 @@ def _find_overlaps(config: AppendConfig, work: Append, own_group: int, other_gro
             rival = from_lane(other.batch, i)
             if is_same_page & overlaps & (not are_fillers) & work.cache.pages.exists(own.page):
                 if work.reports:
-                    work.faults.report(BLOCK_TABLE, own.batch)
+                    work.faults.report(SHARED_SLOT, own.batch)
                 else:
                     work.listed.flag_shared_slot(own.batch)
                     work.listed.flag_shared_slot(rival)

@@ -43,11 +43,8 @@ class PageChecks(NamedTuple):
 
     def _overwrites(self, batch: int, own: KeyUse, other: int) -> bool:
         """Return whether a sequence appends over an old key of another that shares its prefix."""
-        is_longer = self.sequences.cache.before.read(other, 0) > own.first_new
-        if not (is_longer & self._share_page(batch, other, own.first_new)):
-            return False
         theirs = self._use(other)
-        key = max(own.first_new, theirs.first_read)
+        key = max(own.first_new, theirs.first_read)  # if they share any page, they share this one
         return (
             key < min(own.end_new, min(theirs.end_read, theirs.first_new))
             and self._share_page(batch, other, key)
@@ -81,7 +78,7 @@ class PageChecks(NamedTuple):
         keys = sequences.cache.keys(config, batch, tokens)
         return KeyUse(
             self.mask.start(config, sequence, 0),
-            self.mask.end(config, sequence, tokens - 1),
+            int32(self.mask.end(config, sequence, tokens - 1)),
             int32(max(keys - sequences.cache.new_tokens(config, tokens), 0)),
             keys,
         )
