@@ -32,7 +32,7 @@ _FULL_STEP = 128  # a step of so many keys runs at full speed
 _KEYS_PER_TASK = 128  # starting and ending a task takes as long as so many keys
 _FEWEST_SCORES = 2**17  # a multiprocessor takes some microseconds for these
 _LONG_CALL = 8192  # with so many keys for each thread block, a launch adds about 1% of the time
-_LONG_IDLE_CALL = 4096  # with so many, a launch costs less than idle blocks do
+_FEWEST_TILES = 3  # with fewer in a sequence, its tasks differ too little to be worth balancing
 _FULL_ROUNDS = 0.88  # a counter gains nothing if pairs keep this share of the blocks busy
 _MOST_STEPS = 2**29  # the device adds up all tasks' steps in 32 bits
 _CHECKING_WARPS = 4096  # for the pages of all sequences
@@ -92,12 +92,12 @@ def balancing_pays(call: SizedCall, config: Specialisation, gpu: Gpu) -> bool:
         return False
     if call.balances is not None:
         return call.balances
-    tasks = call.batch * call.heads * ceil_div(call.tokens, config.block_q)
-    room, work = room_for(config, gpu), tasks * _seen_keys(call)
+    tiles, room = ceil_div(call.tokens, config.block_q), room_for(config, gpu)
+    tasks = call.batch * call.heads * tiles
     if config.windowed:
-        return work > _LONG_CALL * room
-    is_idle = 2 * room < tasks < _FULL_ROUNDS * 2 * room * _waves(call, config, tasks, gpu)
-    return is_idle and work > _LONG_IDLE_CALL * room
+        return tasks * _seen_keys(call) > _LONG_CALL * room
+    places = 2 * room * _waves(call, config, tasks, gpu)
+    return tiles >= _FEWEST_TILES and 2 * room < tasks < _FULL_ROUNDS * places
 
 
 def count_splits(call: SizedCall, config: Specialisation, gpu: Gpu) -> int:

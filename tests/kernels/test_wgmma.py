@@ -108,7 +108,7 @@ def test_a_counter_of_tasks_gives_the_same_bits_as_pairs(backend, monkeypatch, h
     if backend == "simulator":
         tokens, heads, dim, gpu = 100, 5, 72, gpu._replace(multiprocessors=2)
         monkeypatch.setattr(splits, "_LONG_CALL", 0)
-        monkeypatch.setattr(splits, "_LONG_IDLE_CALL", 0)
+        monkeypatch.setattr(splits, "_FEWEST_TILES", 0)
     q, k, v = random_qkv(tokens, tokens, heads=heads, dim=dim)
     options = {"causal": True, "window": (tokens * 2 // 3, 0) if has_window else None}
     call = partial(numba_fa.attention, q, k, v, **options)
