@@ -13,7 +13,7 @@ from ..spec.features import Features
 from ..spec.gpu import Gpu
 from ..spec.launch import Launch
 from ..spec.layout import Layout
-from .buffers import Buffer, Buffers, SizedCall, ceil_div, swap_heads
+from .buffers import Buffer, Buffers, SizedCall, ceil_div, check_blocks, swap_heads
 from .params import cache, descale, faults, packing, rotary
 
 
@@ -72,7 +72,8 @@ def append_launch(call: SizedCall, gpu: Gpu, listed: TaskList | None = None) -> 
             all_claims,
         )
     )
-    blocks = _blocks(entries * tokens * heads + ceil_div(all_claims, 32) ** 2, config, gpu)
+    rows = check_blocks(entries * tokens * heads, "k", call.layout("k").shape)
+    blocks = _blocks(rows + ceil_div(all_claims, 32) ** 2, config, gpu)
     return Launch(append_rows, config, params, blocks, gpu.overlaps_kernels)
 
 

@@ -85,7 +85,9 @@ def plan_forward(call: SizedCall, gpu: Gpu) -> list[Launch]:
         listed,
     )
     launches += summaries + family.forward_launches(call, gpu, config, params, arrays)
-    if config.dynamic_schedule and gpu.overlaps_kernels:
+    # After an append, an early start measures slower if several blocks share a multiprocessor.
+    waits = appends and family.blocks_at_once(config, gpu) > gpu.multiprocessors
+    if config.dynamic_schedule and gpu.overlaps_kernels and not waits:
         launches[-1] = launches[-1]._replace(starts_early=True)
     if splits > 1:
         launches.append(merge_splits_launch(config, params, out, gpu))

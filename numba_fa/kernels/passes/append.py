@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, NamedTuple
 
-from ...language.arithmetic import ONE, divide, int32
+from ...language.arithmetic import ONE, divide, int32, lowest_bit, unroll
 from ...language.declarations import device, struct
 from ...language.float8 import to_float8
 from ...language.memory import ptr, reinterpret
@@ -17,6 +17,7 @@ from ..common.overlap import follow_previous_kernel
 from ..common.packing import Packing
 from ..common.rotary import Rotary
 from ..common.sequences import Cache
+from ..common.tables import clamp
 from ..common.task_list import TaskList
 from .copy import CopyConfig, Place, Strided, copy_row
 
@@ -65,16 +66,19 @@ class SlotRange(NamedTuple):
 def append_rows(config: AppendConfig, work: Append) -> None:
     """Copy the new rows of K and V into the cache, one row of each per warp at a time.
 
-    In a paged cache, the first warps check that no two new tokens share a slot.
+    In a paged cache, the last warps check that no two new tokens share a slot.
     """
     follow_previous_kernel()
-    warps, groups = config.threads // 32, (work.all_claims + 31) // 32
-    first, checks = block_index() * warps + thread_index() // 32, groups * groups
-    for number in range(first, checks + work.tokens * work.heads, block_count() * warps):
-        if number >= checks:
-            _append_row(config, work, *divmod(number - checks, work.heads))
-        elif config.paged:
-            _find_overlaps(config, work, *divmod(number, groups))
+    warps = block_count() * (config.threads // 32)
+    warp = block_index() * (config.threads // 32) + thread_index() // 32
+    row = warp  # attention waits for this kernel, and a `range` would start with a long division
+    while row < work.tokens * work.heads:
+        _append_row(config, work, *divide(row, work.heads))
+        row += warps
+    groups, pair = (work.all_claims + 31) >> 5, warps - 1 - warp
+    while config.paged and pair < groups * groups:
+        _find_overlaps(config, work, *divmod(pair, groups))
+        pair += warps
 
 
 @device
@@ -84,7 +88,7 @@ def _append_row(config: AppendConfig, work: Append, number: int, head: int) -> N
         batch, token = work.packing.find(config, number, 1, 0)
         source = 0, number, head
     else:
-        batch, token = divmod(number, work.cache.appended)
+        batch, token = divide(number, work.cache.appended)
         source = batch, token, head
     keys, new = _keys_and_new(config, work, batch)
     if keys == 0 or (config.paged and not work.reports and work.listed.failed_check(batch)):
@@ -162,26 +166,30 @@ class _Move(NamedTuple):
 
 @device
 def _find_overlaps(config: AppendConfig, work: Append, own_group: int, other_group: int) -> None:
-    """Fault both sequences if two slot ranges overlap, since either may get the other's token."""
+    """Compare two groups of 32 slot ranges. If two overlap, both their sequences are faulty."""
     if other_group > own_group:
         return
     lane, last = thread_index() % 32, work.all_claims - 1
     number = int32(min(32 * own_group + lane, last))
     own = _slot_range(config, work, number)
     other = _slot_range(config, work, int32(min(32 * other_group + lane, last)))
-    for i in range(min(32, last - 32 * other_group)):
-        is_same_page = (from_lane(other.page, i) == own.page) & (32 * other_group + i < number)
-        if any_lane(is_same_page):
-            first, end = from_lane(other.first, i), from_lane(other.end, i)
-            overlaps = max(own.first, first) < min(own.end, end)
-            are_fillers = (own.before == 0) & (from_lane(other.before, i) == 0)
-            rival = from_lane(other.batch, i)
-            if is_same_page & overlaps & (not are_fillers) & work.cache.pages.exists(own.page):
-                if work.reports:
-                    work.faults.report(SHARED_SLOT, own.batch)
-                else:
-                    work.listed.flag_shared_slot(own.batch)
-                    work.listed.flag_shared_slot(rival)
+    same_page = 0  # bit i says that the other group's range i is in this lane's page
+    for i in unroll(range(32)):
+        same_page |= (from_lane(other.page, i) == own.page) << i
+    earlier = clamp(number - 32 * other_group, 0, 32) * work.cache.pages.exists(own.page)
+    same_page &= (1 << earlier) - 1  # so each pair is compared once
+    while any_lane(same_page != 0):
+        i = lowest_bit(same_page | 1 << 31)
+        first, end = from_lane(other.first, i), from_lane(other.end, i)
+        rival, rival_before = from_lane(other.batch, i), from_lane(other.before, i)
+        are_fillers = own.before == 0 and rival_before == 0
+        if same_page and max(own.first, first) < min(own.end, end) and not are_fillers:
+            if work.reports:
+                work.faults.report(SHARED_SLOT, own.batch)
+            else:
+                work.listed.flag_shared_slot(own.batch)
+                work.listed.flag_shared_slot(rival)
+        same_page &= same_page - 1
 
 
 @device

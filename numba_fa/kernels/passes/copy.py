@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from ...language.arithmetic import no_unroll
 from ...language.declarations import device, struct
 from ...language.memory import Pointer, ptr
 from ...language.threads import block_count, block_index, thread_index
@@ -63,7 +64,7 @@ def copy_rows(config: CopyConfig, copy: Copy) -> None:
 def copy_row(config: CopyConfig, source: Strided, old: Place, target: Strided, new: Place) -> None:
     """Copy one row with the whole warp. Columns that the source lacks become zeros."""
     source_row, target_row = source.row(*old), target.row(*new)
-    for column in range(thread_index() % 32, target.columns, 32):
+    for column in no_unroll(range(thread_index() % 32, target.columns, 32)):
         for part in range(config.parts):
             value = config.element(0)
             if column < source.columns:
