@@ -103,20 +103,31 @@ def _check_pages(
             f"block_table sends two new tokens to one slot of page "
             f"{written[counts > 1][0] // page_size}; {OWN_PAGE_ADVICE}"
         )
+    if len(written):
+        _check_old_keys(table, page_size, written, before, (first, end))
+
+
+def _check_old_keys(
+    table: Integers,
+    page_size: int,
+    written: Integers,
+    before: Integers,
+    reads: tuple[Integers, Integers],
+) -> None:
+    """Refuse an append over a key that a sequence reads. `written` has the new slots, sorted."""
 
     def is_written(page: Integers, first: Any, end: Any) -> Any:
-        return written.searchsorted(page * page_size + end) > written.searchsorted(
-            page * page_size + first
-        )
+        start = page * page_size
+        return written.searchsorted(start + end) > written.searchsorted(start + first)
 
     # A sequence whose last old key is being written continues a prefix that this call appends.
     place, slot = np.divmod(np.maximum(before - 1, 0), page_size)
-    if len(written):
-        continues = is_written(table[np.arange(len(before)), place], slot, slot + 1)
-        old = first, np.minimum(end, before) * ~continues
-        is_lost = is_written(table, *(np.clip(x[:, None] - starts, 0, page_size) for x in old))
-        advice = f"a new token would overwrite a key in that page; {OWN_PAGE_ADVICE}"
-        _refuse("block_table", table, is_lost, advice)
+    continues = is_written(table[np.arange(len(before)), place], slot, slot + 1)
+    old = reads[0], np.minimum(reads[1], before) * ~continues
+    starts = page_size * np.arange(table.shape[1])
+    is_lost = is_written(table, *(np.clip(x[:, None] - starts, 0, page_size) for x in old))
+    advice = f"a new token would overwrite a key in that page; {OWN_PAGE_ADVICE}"
+    _refuse("block_table", table, is_lost, advice)
 
 
 def _refuse(name: str, values: Integers, is_bad: Any, advice: str) -> None:

@@ -117,7 +117,8 @@ def choose_config(call: SizedCall, gpu: Gpu) -> tuple[Specialisation, int]:
         config = quickest_tiles(call, configs, gpu)
     if config is configs[0] and balancing_pays(call, config, gpu):
         balanced = FAMILIES[config.kernel].for_uneven_tasks(config)
-        config = config if obstacle_to(balanced, gpu) else balanced  # it has fewer registers
+        if not obstacle_to(balanced, gpu):  # a counter leaves the consumers fewer registers
+            config = balanced
     return config, count_splits(call, config, gpu)
 
 

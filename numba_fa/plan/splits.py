@@ -62,7 +62,7 @@ def _waves(call: SizedCall, config: Specialisation, tasks: int, gpu: Gpu) -> int
 
 
 def _is_paired(call: SizedCall, config: Specialisation) -> bool:
-    """Return whether the tasks' lengths rise from nothing, as those of a causal prompt do."""
+    """Return whether the scores form a triangle, so that short tasks pair with long ones."""
     return config.triangular and _seen_keys(call) == call.keys <= call.tokens
 
 
