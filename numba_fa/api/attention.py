@@ -212,6 +212,7 @@ def attention_with_kvcache(
     v: Any = None,
     block_table: Any = None,
     cu_seqlens_q: Any = None,
+    cu_seqlens_k: Any = None,
     max_seqlen_q: int | None = None,
     tree_mask: Any = None,
     rotary_cos: Any = None,
@@ -251,11 +252,12 @@ def attention_with_kvcache(
         cache_seqlens: (batch,) integers: how many tokens each sequence has in the cache, before
             the new ones. It is not changed.
         k, v: (batch, new_tokens, heads_kv, head_dim), to be written into the cache in place. With
-            `cu_seqlens_q` they are packed as q is. For an fp8 cache they may have q's dtype, and
+            `cu_seqlens_q` they are packed too. For an fp8 cache they may have q's dtype, and
             are then divided by their scales and rounded.
         block_table: (batch, pages_per_sequence) integers: each sequence's pages, in order.
         cu_seqlens_q: (batch + 1,) integers, from 0 up: sequence b has the queries from entry b to
             before entry b + 1. The log-sum-exp is then (heads, total_tokens).
+        cu_seqlens_k: The same for the new k and v, if they are not packed as q is.
         max_seqlen_q: The most queries of a sequence. It stands for seq_q, so only `mask`, `bias`
             and `mask_mod` need it.
         tree_mask: (batch or 1, n, n) booleans: which of the last n keys each of the n queries sees.
@@ -277,6 +279,7 @@ def attention_with_kvcache(
         "v": v,
         "block_table": block_table,
         "cu_seqlens_q": cu_seqlens_q,
+        "cu_seqlens_k": cu_seqlens_k,
         "tree_mask": tree_mask,
         "rotary_cos": rotary_cos,
         "rotary_sin": rotary_sin,

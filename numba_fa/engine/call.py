@@ -119,6 +119,12 @@ def _check_cache_options(inputs: tuple[str, ...], scalars: Scalars, options: Nam
     for pair in ("k", "v"), ("rotary_cos", "rotary_sin"):
         if len(missing := [name for name in pair if name not in inputs]) == 1:
             raise ValueError(f"{missing[0]} is None; pass both {' and '.join(pair)}, or neither")
+    for name in ("k", "cu_seqlens_q") * ("cu_seqlens_k" in inputs):
+        if name not in inputs:
+            raise ValueError(
+                f"cu_seqlens_k was given, but {name} is None; it packs new tokens beside packed "
+                "queries"
+            )
     if scalars.rotary_interleaved and "rotary_cos" not in inputs:
         raise ValueError("rotary_interleaved is True, but rotary_cos is None; pass the tables")
     if scalars.max_seqlen_q is not None and "cu_seqlens_q" not in inputs:
@@ -167,13 +173,14 @@ def _make_spec(
         paged="block_table" in inputs,
         **fields,
     )
+    has_packed_keys = "cu_seqlens_k" in inputs and not features.cached
     spec = Spec(
         dtypes[inputs[0]],
         operation,
         inputs,
         _results(operation, inputs, options),
         queries="packed" if "cu_seqlens_q" in inputs else "dense",
-        keys="paged" if features.paged else "packed" if "cu_seqlens_k" in inputs else "dense",
+        keys="paged" if features.paged else "packed" if has_packed_keys else "dense",
         features=features,
         top_left=str(options.get("causal")) == "top_left",
         heads_first=options.get("layout") == "bhsd",

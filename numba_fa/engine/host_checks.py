@@ -48,6 +48,9 @@ def _check(call: SizedCall, read: Callable[[str], Integers]) -> None:
     if call.spec.features.cached:
         before, is_packed = read("cache_seqlens"), call.spec.queries == "packed"
         new = tokens * call.spec.appends if is_packed else np.full(call.batch, call.appended)
+        if "cu_seqlens_k" in call.spec.inputs:
+            _check_starts("k", starts := read("cu_seqlens_k"), call.appended, call.appended)
+            new = np.diff(starts)
         added = "its" if is_packed else call.appended
         advice = f"it must be 0 or more, and with {added} new tokens fit the cache's {call.keys}"
         _refuse("cache_seqlens", before, (before < 0) | (before > call.keys - new), advice)
@@ -80,52 +83,55 @@ def _check_pages(
             (starts + page_size > first[:, None]) & (starts < end[:, None]) & (first < end)[:, None]
         )
 
-    keys = before + new
-    diagonal = 0 * keys if call.spec.top_left else keys - tokens
+    keys, queries = before + new, np.maximum(tokens, 1)  # an append alone protects one query's keys
+    diagonal = 0 * keys if call.spec.top_left else keys - queries
     first = 0 * keys if left is None else diagonal - min(left, 2**40)
-    end = keys if right is None else np.minimum(keys, diagonal + tokens + min(right, 2**40))
-    first, end = np.maximum(first, ranges[:, 0]), np.minimum(end, ranges[:, 1])
-    end = end * (tokens * call.heads > 0)  # with no queries, nothing is read
-    is_used = pages_of(first, end) | pages_of(before, keys)
+    end = keys if right is None else np.minimum(keys, diagonal + queries + min(right, 2**40))
+    first, end = np.maximum(first, ranges[:, 0]), np.minimum(end, ranges[:, 1]) * (tokens + new > 0)
+    is_used = pages_of(first, end * (tokens > 0)) | pages_of(before, keys)
     has_no_page = (before == 0) & (table[:, :1] == -1).any(axis=1)  # a filler
     is_used[has_no_page] = False
     is_bad = is_used & ((table < 0) | (table >= pages))
     _refuse("block_table", table, is_bad, f"that page is in use, and the cache has {pages} pages")
-
-    batch = np.arange(len(before)).repeat(new)
-    place, slot = np.divmod(np.arange(len(batch)) + (keys - new.cumsum())[batch], page_size)
-    slots, is_real = table[batch, place] * page_size + slot, before[batch] > 0
-    # Empty sequences may be fillers, which can share a page with each other.
-    claims = np.concatenate([slots[is_real], np.unique(slots[~is_real & ~has_no_page[batch]])])
-    written, counts = np.unique(claims, return_counts=True)
-    if (counts > 1).any():
-        raise ValueError(
-            f"block_table sends two new tokens to one slot of page "
-            f"{written[counts > 1][0] // page_size}; {OWN_PAGE_ADVICE}"
-        )
-    if len(written):
-        _check_old_keys(table, page_size, written, before, (first, end))
+    if (new := new * ~has_no_page).any():
+        _check_slots(table, page_size, (first, np.minimum(end, before)), before, new)
 
 
-def _check_old_keys(
-    table: Integers,
-    page_size: int,
-    written: Integers,
-    before: Integers,
-    reads: tuple[Integers, Integers],
+def _check_slots(
+    table: Integers, page_size: int, old: tuple[Integers, Integers], before: Integers, new: Integers
 ) -> None:
-    """Refuse an append over a key that a sequence reads. `written` has the new slots, sorted."""
+    """Refuse two new tokens in one slot, or one in the slot of an `old` key that is read."""
+    writers = np.arange(len(before)).repeat(new)
+    positions = np.arange(len(writers)) + (before + new - new.cumsum())[writers]
+    slots = table[writers, positions // page_size] * page_size + positions % page_size
+    slots, writers, positions = np.stack([slots, writers, positions])[:, slots.argsort()]
+    is_real = before[writers] > 0  # empty sequences may be fillers, which can share their slots
+    for slot in slots[1:][(slots[1:] == slots[:-1]) & (is_real[1:] | is_real[:-1])]:
+        raise ValueError(
+            f"block_table sends two new tokens to one slot of page {slot // page_size}; "
+            f"{OWN_PAGE_ADVICE}"
+        )
 
-    def is_written(page: Integers, first: Any, end: Any) -> Any:
-        start = page * page_size
-        return written.searchsorted(start + end) > written.searchsorted(start + first)
+    def followed_by(batch: int) -> NDArray[np.bool_]:
+        """Return whose new tokens a sequence shares, as `KeyUses.follows` decides it."""
+        last, everyone = before[batch] - 1, np.arange(len(before))
+        place = np.minimum(np.maximum(before, old[0][batch]), last) // page_size
+        shares = table[everyone, place] == table[batch, place]
+        has_last = table[:, last // page_size] == table[batch, last // page_size]
+        return shares & (shares & has_last & (before <= last) & (last < before + new)).any()
 
-    # A sequence whose last old key is being written continues a prefix that this call appends.
-    place, slot = np.divmod(np.maximum(before - 1, 0), page_size)
-    continues = is_written(table[np.arange(len(before)), place], slot, slot + 1)
-    old = reads[0], np.minimum(reads[1], before) * ~continues
     starts = page_size * np.arange(table.shape[1])
-    is_lost = is_written(table, *(np.clip(x[:, None] - starts, 0, page_size) for x in old))
+    low, high = (
+        slots.searchsorted(table * page_size + np.clip(x[:, None] - starts, 0, page_size))
+        for x in old
+    )
+    is_lost = low < high
+    for batch in np.flatnonzero(is_lost.any(axis=1)).tolist():
+        followed = followed_by(batch)
+        for place in np.flatnonzero(is_lost[batch]):
+            tokens = slice(low[batch, place], high[batch, place])
+            is_shared = followed[writers[tokens]] & (positions[tokens] // page_size == place)
+            is_lost[batch, place] = not is_shared.all()
     advice = f"a new token would overwrite a key in that page; {OWN_PAGE_ADVICE}"
     _refuse("block_table", table, is_lost, advice)
 

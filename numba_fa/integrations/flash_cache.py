@@ -1,6 +1,7 @@
 """Runs `flash_attn_with_kvcache` for both drop-ins."""
 
 import numbers
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,15 +10,20 @@ from torch import Tensor
 
 from .. import attention_with_kvcache
 from ..engine.host_checks import checks_on_host
+from ..runtime.faults import deferring_faults
 from .dtensors import sharded_axes
 from .flash_arguments import Options, check_integers, check_tensor, explain, flag
-from .flash_autograd import call_into, call_without_backward
-from .flash_latent import without_qv
+from .flash_autograd import call_into, call_without_backward, copy_into
+from .flash_latent import appends_to_copies, without_qv
 from .flash_lengths import BAD_LENGTH, count_sequences, lengths_between
 from .numbers import number
 from .rotary import Rotary
 
 _BAD_PAGE = -2  # an empty sequence with page -1 would pass for a filler
+_APPENDING = (
+    *("k", "v", "k_cache", "v_cache", "cache_seqlens", "block_table"),
+    *("cu_seqlens_q", "cu_seqlens_k", "causal", "window", "key_range"),
+)
 
 
 class Tokens(NamedTuple):
@@ -131,33 +137,71 @@ def run_step(
     if is_packed:
         options |= {"cu_seqlens_q": tokens.starts_q, "max_seqlen_q": number(tokens.longest_q)}
 
-    # With qv, the caches that are attended are not those that take the new tokens.
-    q, k, v, is_one_call = tokens.q, tokens.k, tokens.v, options.get("qv") is None
+    q, k, v, has_qv = tokens.q, tokens.k, tokens.v, options.get("qv") is not None
     if rotary.cos is not None or rotary.sin is not None:
         if k is None:
             raise ValueError("rotary_cos and rotary_sin apply only to an append; pass k and v too")
         interleaved = flag("rotary_interleaved", rotary.interleaved)
         # Without a diagonal, flash-attn gives all of a sequence's queries one position.
         advances = options["causal"] or options["window"] is not None
-        if is_one_call and rotary.positions is None and _queries_are_the_new_keys(tokens, advances):
+        if not has_qv and rotary.positions is None and _queries_are_the_new_keys(tokens, advances):
             options |= {"rotary_cos": rotary.cos, "rotary_sin": rotary.sin}
             options["rotary_interleaved"] = interleaved
         else:
             rotary.check(q, k, cache.capacity())
             q, k, place["cache_seqlens"] = _rotate(tokens, rotary, place["cache_seqlens"], advances)
 
-    if k is not None and not (is_one_call and tokens.are_packed_alike()):
-        scales = {name: options.get(name) for name in ("k_scale", "v_scale")}
-        place["cache_seqlens"] = _append(k, v, tokens.starts_k, {**place, **scales}, origins)
-        k = v = None
-    return attend_to_cache({"q": q, "k": k, "v": v, **place, **options}, out, origins)
+    arguments = {"q": q, "k": k, "v": v, **place, **options}
+    if k is None or tokens.are_packed_alike():
+        return attend_to_cache(arguments, out, origins)
+    return _attend_packed(arguments, tokens, out, origins)
+
+
+def _attend_packed(
+    arguments: Options, tokens: Tokens, out: Tensor | None, origins: dict[str, str]
+) -> Any:
+    """Run a step whose new tokens are not packed as its queries are. A dense side is packed."""
+    arguments = arguments | {"cu_seqlens_q": tokens.starts_q, "cu_seqlens_k": tokens.starts_k}
+    origins = {**origins, "cu_seqlens_k": "cu_seqlens_k_new packs k"}
+    if tokens.starts_k is None:
+        arguments |= _packed(arguments, "k", "v")
+    if tokens.starts_q is not None:
+        return attend_to_cache(arguments, out, origins)
+
+    sizes, arguments = tokens.q.shape[:2], arguments | _packed(arguments, "q", "qv")
+    result, lse = attend_to_cache(arguments | {"return_lse": True}, None, origins)
+    result, lse = result.unflatten(0, sizes), lse.unflatten(1, sizes).transpose(0, 1)
+    result = result if out is None else copy_into(out, result)
+    return (result, lse.contiguous()) if arguments["return_lse"] else result
+
+
+def _packed(arguments: Options, name: str, partner: str) -> Options:
+    """Return a dense tensor packed, with its starts, and any partner that has the same tokens."""
+    x = arguments[name]
+    starts = torch.arange(x.shape[0] + 1, device=x.device) * x.shape[1]
+    packed = {name: x.flatten(0, 1), f"cu_seqlens_{name}": starts}
+    if (other := arguments.get(partner)) is not None:
+        check_tensor(partner, other, 4)
+        if other.shape[:2] != x.shape[:2]:
+            raise ValueError(
+                f"{partner} is {tuple(other.shape)} and {name} is {tuple(x.shape)}; use one batch "
+                "size and one number of tokens"
+            )
+        packed[partner] = other.flatten(0, 1)
+    return packed
 
 
 def attend_to_cache(arguments: Options, out: Tensor | None, origins: dict[str, str]) -> Any:
     """Call `attention_with_kvcache`. `origins` says what its arguments were made from."""
-    arguments = without_qv(arguments)
+    attend, joined = partial(call_without_backward, attention_with_kvcache), without_qv(arguments)
     try:
-        return call_into(out, partial(call_without_backward, attention_with_kvcache), arguments)
+        if not appends_to_copies(arguments):
+            return call_into(out, attend, joined)
+        # Queries with no heads leave a call nothing to do but the same checks and the append.
+        appending = {name: arguments[name] for name in _APPENDING if name in arguments}
+        attend(q=arguments["q"][..., :0, :], **appending)
+        with nullcontext() if torch.compiler.is_compiling() else deferring_faults():
+            return call_into(out, attend, joined)
     except ValueError as error:
         explain(error, origins)
 
@@ -209,18 +253,6 @@ def _rotate(
 def _counts(x: Tensor, starts: Tensor | None) -> Any:
     """Return each sequence's number of tokens, which is one integer if `x` is not packed."""
     return x.shape[1] if starts is None else lengths_between(starts)
-
-
-def _append(
-    k: Tensor, v: Tensor | None, starts: Tensor | None, place: Options, origins: dict[str, str]
-) -> Tensor:
-    """Append tokens that are not packed as the queries are, and return the new lengths."""
-    q = k[..., :0, :]  # queries with no heads leave the call nothing to do but to append
-    arguments = {"q": q, "k": k, "v": v, "cu_seqlens_q": starts, **place}
-    with torch.no_grad():
-        attend_to_cache(arguments, None, {**origins, "cu_seqlens_q": "cu_seqlens_k_new packs k"})
-    before, count = place["cache_seqlens"], _counts(k, starts)
-    return (before + count).masked_fill((before < 0) | (count < 0), BAD_LENGTH)
 
 
 def _check_own_pages(table: Tensor) -> None:

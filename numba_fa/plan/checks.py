@@ -123,20 +123,22 @@ def _broken_rule(call: SizedCall) -> str | None:
         return f"a sequence can have at most {MAX_TOKENS:,} tokens"
     if call.spec.appends:
         new = call.rows("k").layout.shape, call.rows("v").layout.shape
-        if call.spec.queries == "packed" and call.appended != q[1]:
-            return "with cu_seqlens_q, k and v need a token for each of q's"
+        is_packed_as_q = call.spec.queries == "packed" and "cu_seqlens_k" not in call.spec.inputs
+        if is_packed_as_q and call.appended != q[1]:
+            return "with cu_seqlens_q, k and v need a token for each of q's, or cu_seqlens_k"
         if new != ((q[0], call.appended, *k[2:]), (q[0], call.appended, *v[2:])):
             return "k and v need q's batch, one length, and their cache's other sizes"
     return None
 
 
 def _check_packing(call: Buffers) -> None:
-    sides = "qk" if call.spec.keys == "packed" else "q"
+    sides = "qk" if "cu_seqlens_k" in call.spec.inputs else "q"
     shapes = {f"cu_seqlens_{x}": call.layout(f"cu_seqlens_{x}").shape for x in sides}
     q = shapes["cu_seqlens_q"]
     if len(set(shapes.values())) > 1 or len(q) != 1 or not 1 <= q[0] <= MAX_TOKENS:
         raise ValueError(f"{each(shapes)}; {'use' if sides == 'q' else 'both need'} (batch + 1,)")
-    sized, longest = call.spec.sized_by_max_seqlen, [f"max_seqlen_{x}" for x in sides]
+    sized, longest = call.spec.sized_by_max_seqlen, ["max_seqlen_q"]
+    longest += ["max_seqlen_k"] * (call.spec.keys == "packed")
     if sized and any(getattr(call.scalars, name) is None for name in longest):
         raise ValueError(
             f"{sized} covers the longest sequence's scores; pass {' and '.join(longest)} with it"

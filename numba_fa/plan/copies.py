@@ -2,10 +2,9 @@
 
 import math
 from functools import lru_cache
-from typing import Any
 
 from ..kernels.common.task_list import TaskList
-from ..kernels.passes.append import SPARE_CLAIMS, Append, AppendConfig, append_rows
+from ..kernels.passes.append import Append, AppendConfig, append_rows
 from ..kernels.passes.copy import Copy, CopyConfig, Strided, copy_rows
 from ..language.types import ABSENT
 from ..spec.element import Element
@@ -38,8 +37,7 @@ def zero_launch(target: Buffer, gpu: Gpu) -> Launch:
     return copy_launch(Buffer(target.number, nothing), target, gpu)
 
 
-def append_launch(call: SizedCall, gpu: Gpu, listed: TaskList | None = None) -> Launch:
-    """Return the launch that appends. A call with no queries has no list of tasks."""
+def append_launch(call: SizedCall, gpu: Gpu, listed: TaskList) -> Launch:
     arrays, features = [call.rows("k"), call.rows("v"), call.k, call.v], call.spec.features
     new = arrays[0].layout.dtype
     quantises = new != call.k.layout.dtype
@@ -48,33 +46,22 @@ def append_launch(call: SizedCall, gpu: Gpu, listed: TaskList | None = None) -> 
     unit = _common_alignment(*arrays)
     config = _append_config(features, new, quantises, arrays[2].layout.item_bytes, unit)
     entries, tokens, heads, _ = arrays[0].layout.shape
-    lengths, claims, all_claims = cache(call, config), 0, 0
-    if config.paged and call.readable_keys and config.varlen:
-        all_claims = tokens // lengths.pages.page_size.value + SPARE_CLAIMS * call.batch
-    elif config.paged and call.readable_keys:
-        claims = min(ceil_div(tokens - 1, lengths.pages.page_size.value) + 1, lengths.pages.places)
-        all_claims = entries * claims
-    strided = [_strided(x, unit) for x in arrays]
-    places = lengths, packing(call) if config.varlen else ABSENT
-    unused: Any = call.k.number
-    tasks = (listed or TaskList(unused, 0, 0, 0)) if config.paged else ABSENT
-    reports = tasks, faults(call), listed is None
     params = Append._make(
         (
-            *strided,
-            *places,
+            *(_strided(x, unit) for x in arrays),
+            cache(call, config),
+            packing(call) if config.varlen else ABSENT,
             rotary(call),
             descale(call, config),
-            *reports,
+            listed if config.paged else ABSENT,
+            faults(call),
+            call.q.layout.size > 0,
             entries * tokens,
             heads,
-            claims,
-            all_claims,
         )
     )
     rows = check_blocks(entries * tokens * heads, "k", call.layout("k").shape)
-    blocks = _blocks(rows + ceil_div(all_claims, 32) ** 2, config, gpu)
-    return Launch(append_rows, config, params, blocks, gpu.overlaps_kernels)
+    return Launch(append_rows, config, params, _blocks(rows, config, gpu), gpu.overlaps_kernels)
 
 
 @lru_cache(maxsize=1024)

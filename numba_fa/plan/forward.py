@@ -45,7 +45,10 @@ def plan_forward(call: SizedCall, gpu: Gpu) -> list[Launch]:
     config, splits = choose_config(call, gpu)
     appends = call.spec.appends and call.layout("k").size
     if 0 in call.q.layout.shape:
-        return packing_launches(call) + ([append_launch(call, gpu)] if appends else [])
+        if not appends:
+            return packing_launches(call)
+        listed, listing = task_list(call, config, 1, 0, gpu)  # for its checks alone
+        return [listing, append_launch(call, gpu, listed)]
 
     order, listed = schedule(call, config, splits, gpu), ABSENT
     check_blocks(order.tasks(), "q", call.layouts[0].shape)

@@ -86,9 +86,11 @@ def packing(call: SizedCall) -> Packing:
 
 def packing_check(call: SizedCall) -> PackingCheck:
     q = k = Starts(call["cu_seqlens_q"].integers(), call.q.layout.shape[1], call.tokens, True)
-    if call.spec.keys == "packed":  # otherwise any new keys are packed as the queries are
+    if call.spec.keys == "packed":
         is_backward = call.spec.operation == "backward"
         k = Starts(call["cu_seqlens_k"].integers(), call.k.layout.shape[1], call.keys, is_backward)
+    elif "cu_seqlens_k" in call.spec.inputs:  # otherwise any new keys are packed as the queries are
+        k = Starts(call["cu_seqlens_k"].integers(), call.appended, call.appended, True)
     return PackingCheck(packing(call), q, k, faults(call), call.spec.appends)
 
 

@@ -12,9 +12,9 @@ from ..kernels.common.divisor import divisor
 from ..kernels.common.results import FIRST_COLUMN, Partials
 from ..kernels.common.schedule import Schedule, section_size
 from ..kernels.common.splitting import SPLIT_WAVES, even_splits, most_added_tasks, most_splits
-from ..kernels.common.tables import PAGES_AT_ONCE
 from ..kernels.common.task_list import MOST_CHECKS, TaskList, list_words
 from ..kernels.passes.list_tasks import WARPS, ListConfig, ListParams, list_tasks
+from ..kernels.passes.page_checks import PAGES_AT_ONCE
 from ..language.types import ABSENT
 from ..spec.features import Features
 from ..spec.gpu import Gpu
@@ -35,7 +35,7 @@ _LONG_CALL = 8192  # with so many keys for each thread block, a launch adds abou
 _FEWEST_TILES = 3  # with fewer in a sequence, its tasks differ too little to be worth balancing
 _FULL_ROUNDS = 0.88  # a counter gains nothing if pairs keep this share of the blocks busy
 _MOST_STEPS = 2**29  # the device adds up all tasks' steps in 32 bits
-_CHECKING_WARPS = 4096  # for the pages of all sequences
+_MOST_FLAGS = 2**20  # every block that checks pages has a flag for every sequence
 
 
 def room_for(config: Specialisation, gpu: Gpu) -> int:
@@ -169,13 +169,14 @@ def task_list(
     call: SizedCall, config: Specialisation, splits: int, entries: int, gpu: Gpu
 ) -> tuple[TaskList, Launch]:
     """Return a list with room for so many entries, and the launch that writes it."""
-    own, count, checks = _list_config(call.spec.features), call.batch + config.varlen, 0
+    own, count = _list_config(call.spec.features, call.spec.appends), call.batch + config.varlen
+    parts = checks = 0
     if config.paged:
         by_width = ceil_div(call.layout("block_table").shape[1], PAGES_AT_ONCE)
-        by_others = ceil_div(count, 32) * call.spec.appends  # an append is compared with each
-        checks = max(min(max(by_width, by_others), _CHECKING_WARPS // count, MOST_CHECKS), 1)
+        parts = max(min(by_width, MOST_CHECKS * WARPS // count), 1)
+        checks = min(ceil_div(count * parts, WARPS), MOST_CHECKS, ceil_div(_MOST_FLAGS, count))
     words = call.scratch((list_words(count, checks, entries),), "int32")
-    tasks = TaskList(words.number, count, entries, checks)
+    tasks = TaskList(words.number, count, entries, checks - 1)
     params = ListParams(
         tasks,
         packing_check(call) if config.varlen else ABSENT,
@@ -184,15 +185,19 @@ def task_list(
         divisor(config.block_q),
         divisor(min(max(config.block_k, entries * call.readable_keys // _MOST_STEPS), MAX_TOKENS)),
         call.kv_heads,
-        call.group,
+        call.group if call.heads else 0,
         room_for(config, gpu),
         1 if splits == 1 else call.scalars.num_splits or 0,
+        parts,
     )
-    blocks = 1 + ceil_div(count * checks, WARPS)
-    return tasks, Launch(list_tasks, own, params, blocks, gpu.overlaps_kernels)
+    return tasks, Launch(list_tasks, own, params, 1 + checks, gpu.overlaps_kernels)
 
 
 @lru_cache(maxsize=1024)
-def _list_config(features: Features) -> ListConfig:
+def _list_config(features: Features, appends: bool) -> ListConfig:
     names = "causal", "windowed", "has_key_range", "varlen", "cached", "paged"
-    return ListConfig(**{name: getattr(features, name) for name in names})
+    return ListConfig(
+        has_keys=features.varlen and (appends or not features.cached),
+        appends=appends and features.paged,
+        **{name: getattr(features, name) for name in names},
+    )

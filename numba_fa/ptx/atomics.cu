@@ -37,3 +37,10 @@ INSTRUCTION int raise_shared(int *target, int value) {
   asm volatile("red.shared.max.s32 [%0], %1;" :: "r"(shared(target)), "r"(value) : "memory");
   return 0;
 }
+
+INSTRUCTION int exchange_shared(int *target, int value) {
+  int before;
+  asm volatile("atom.shared.exch.b32 %0, [%1], %2;"
+               : "=r"(before) : "r"(shared(target)), "r"(value) : "memory");
+  return before;
+}

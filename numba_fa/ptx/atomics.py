@@ -46,3 +46,9 @@ def add_shared(target: Int32Pointer, value: Int32) -> Int32:
 def raise_shared(target: Int32Pointer, value: Int32) -> None:
     """Replace an integer in shared memory by `value`, if that is larger."""
     target.memory.update(target.address, target.dtype, lambda x: max(x, value))
+
+
+@instruction
+def exchange_shared(target: Int32Pointer, value: Int32) -> Int32:
+    """Replace an integer in shared memory by `value`, and return what it was."""
+    return int(target.memory.update(target.address, target.dtype, lambda _: value))

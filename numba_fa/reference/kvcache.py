@@ -1,6 +1,7 @@
 """The reference for attention over a cache of keys and values, contiguous or paged."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any, NamedTuple, Unpack
 
 import numpy as np
@@ -32,6 +33,7 @@ def attention_with_kvcache(
     v: Any = None,
     block_table: Any = None,
     cu_seqlens_q: Any = None,
+    cu_seqlens_k: Any = None,
     max_seqlen_q: int | None = None,
     tree_mask: Any = None,
     rotary_cos: Any = None,
@@ -58,6 +60,7 @@ def attention_with_kvcache(
         v=v,
         block_table=block_table,
         cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
         max_seqlen_q=max_seqlen_q,
         tree_mask=tree_mask,
         rotary_cos=rotary_cos,
@@ -106,11 +109,9 @@ class Step:
         self._page_of = integers("block_table", table, batch, None).repeat(page_size, axis=1)
         self._has_page = (self._page_of >= 0) & (self._page_of < pages)
         capacity = self._page_of.shape[1]
-        self._new = self._new_tokens(given.pop("k", None), given.pop("v", None))
+        self._new = self._new_tokens(*(given.pop(x, None) for x in ("k", "v", "cu_seqlens_k")))
         self._before = integers("cache_seqlens", given.pop("cache_seqlens"), batch)
-        self._ends = self._before + np.array(
-            [self._new[0][at].shape[1] for at in self._places], int
-        )
+        self._ends = self._before + np.array([k.shape[1] for k, _ in self._new], int)
         if (self._before < 0).any() or (np.maximum(self._before, self._ends) > capacity).any():
             raise ValueError(
                 f"cache_seqlens is {self._before}; with any new tokens, use 0 to {capacity}"
@@ -133,9 +134,9 @@ class Step:
                 raise ValueError(f"block_table[{b}] is {table[b]}; use pages from 0 to {pages - 1}")
 
     def append(self) -> None:
-        for b, place in enumerate(self._places):
+        for b, (k, v) in enumerate(self._new):
             if len(keys := np.arange(self._before[b], self._ends[b])):
-                new = self._rotary.rotate(self._new[0][place], keys[0]), self._new[1][place]
+                new = self._rotary.rotate(k, keys[0]), v
                 for name, cache, x in zip("kv", self._caches, new, strict=True):
                     if cache.dtype == float8_e4m3fn != x.dtype:
                         x = quantised(x, self._formula.scales(name, len(x))[b, :, None, None])
@@ -177,24 +178,36 @@ class Step:
             return list(range(entries)), tokens
         starts = integers("cu_seqlens_q", self._starts, None)
         longest = longest_length("q", starts, tokens, hint, options)
-        return [np.s_[0, :, starts[b] : starts[b + 1]] for b in range(len(starts) - 1)], longest
+        return _between(starts), longest
 
-    def _new_tokens(self, k: Any, v: Any) -> list[Array]:
-        """Return K and V with their heads first, and with no tokens if they are left out."""
+    def _new_tokens(self, k: Any, v: Any, starts: Any) -> list[tuple[Array, ...]]:
+        """Return each sequence's new K and V, as (heads_kv, tokens, head_dim)."""
         if (k is None) != (v is None):
             raise ValueError("only one of k and v was given; pass both or neither")
+        if starts is not None and (k is None or self._starts is None):
+            raise ValueError("cu_seqlens_k was given; it needs k and cu_seqlens_q")
         if k is None:
-            return [np.zeros((len(self._q), x.shape[1], 0, x.shape[3])) for x in self._caches]
+            none = tuple(np.zeros((x.shape[1], 0, x.shape[3])) for x in self._caches)
+            return [none] * len(self._places)
         if np.ndim(k) == np.ndim(v) == 4 - (self._starts is not None):
-            new = [self._heads_first(np.asarray(x)) for x in (k, v)]
-            tokens = (new[0] if self._starts is None else self._q).shape[2]
+            new, places = [self._heads_first(np.asarray(x)) for x in (k, v)], self._places
+            tokens = (self._q if self._starts is not None and starts is None else new[0]).shape[2]
+            if starts is not None:
+                starts = integers("cu_seqlens_k", starts, len(places) + 1)
+                longest_length("k", starts, tokens, None, {})  # this checks them
+                places = _between(starts)
             expected = [(len(self._q), x.shape[1], tokens, x.shape[3]) for x in self._caches]
             if [x.shape for x in new] == expected:
-                return new
+                return [tuple(x[place] for x in new) for place in places]
         raise ValueError(
             f"k is {np.shape(k)} and v is {np.shape(v)}; use q's batch size or packing, one number "
             "of tokens, and the caches' heads and head_dims"
         )
+
+
+def _between(starts: Array) -> list[Any]:
+    """Return each sequence's index into a packed array whose heads come first."""
+    return [np.s_[0, :, start:end] for start, end in pairwise(starts)]
 
 
 @np.errstate(all="ignore")

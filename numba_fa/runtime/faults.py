@@ -22,7 +22,6 @@ _IN_RANGE = (
 _ARGUMENTS = {
     faults.CACHE_SEQLENS: ("cache_seqlens", "use 0 or more, with room for any new tokens"),
     faults.BLOCK_TABLE: ("block_table", f"use only the cache's pages, and {OWN_PAGE_ADVICE}"),
-    faults.SHARED_SLOT: ("block_table", OWN_PAGE_ADVICE),
     faults.KEY_RANGE: ("key_range", "use 0 <= first <= end <= the number of keys"),
     faults.CU_SEQLENS_Q: ("cu_seqlens_q", f"{_STARTS} q"),
     faults.CU_SEQLENS_K: ("cu_seqlens_k", f"{_STARTS} k"),
@@ -78,8 +77,9 @@ def deferring_faults() -> Iterator[None]:
 
 def _describe(word: int) -> str:
     sequence, function, fault = word >> 32, word >> 16 & 0xFFFF, word & 0xFFFF
+    has_no_results, fault = divmod(fault, faults.NOT_APPENDED)
     argument, advice = _ARGUMENTS[fault]
-    harm = "a new token was lost" if fault == faults.SHARED_SLOT else "its results are NaN"
+    harm = "it did not append all its new tokens" if has_no_results else "its results are NaN"
     return (
         f"an earlier call of {FUNCTIONS[function]} had a bad {argument} for sequence {sequence}, "
         f"so {harm}; {advice}. The present call has not run."

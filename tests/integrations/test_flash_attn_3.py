@@ -263,9 +263,33 @@ def test_qv_appends_to_a_latent_cache_and_does_not_copy_it(put):
         out = flash_attn_3.flash_attn_with_kvcache(
             rest, k_cache, v_cache, k, v, qv, cache_seqlens=5
         )
-    assert sum(x.name == "aten::cat" for x in profile.events()) == 1
+    assert sum(x.name == "aten::cat" for x in profile.events()) == 2  # the queries and new tokens
     assert torch.equal(cache[:, 5:], new)
     assert_close(out, by_reference(reference.attention, q, cache, v_cache)[0])
+
+
+@pytest.mark.parametrize("form", ["adjacent qv", "separate qv", "packed k", "other starts"])
+def test_an_append_over_a_shared_key_is_refused_in_every_form(put, unchecked, form):
+    cache, new, q = (put(random(*x, 24, seed=sum(x))) for x in ((4, 4, 1), (2, 1, 1), (2, 1, 2)))
+    (v_cache, k_cache), (v, k), (qv, rest) = (x.split([16, 8], -1) for x in (cache, new, q))
+    if form != "adjacent qv":
+        k_cache, v_cache = k_cache.clone(), v_cache.clone()
+    step = {"k": k, "v": v, "qv": qv, "cache_seqlens": put([1, 3]), "page_table": put([[1], [1]])}
+    keys = cache[1:2].clone()
+    keys[0, 3] = new[1, 0]
+    queries, attended = q, keys
+    if "qv" not in form:
+        step |= {"k": k[:, 0], "v": v[:, 0], "qv": None, "cu_seqlens_k_new": put([0, 1, 2])}
+        queries, attended = rest, keys[..., 16:]
+    if form == "other starts":
+        rest, step["cu_seqlens_q"] = rest[:, 0], put([0, 1, 2])
+    out = flash_attn_3.flash_attn_with_kvcache(rest, k_cache, v_cache, **step).view(2, 1, 2, 16)
+    assert out[0].isnan().all()
+    assert_fault("attention_with_kvcache", "block_table", 0)
+    assert torch.equal(torch.cat([v_cache, k_cache], -1)[1:2], keys)
+    assert_close(
+        out[1:], by_reference(reference.attention, queries[1:], attended, keys[..., :16])[0]
+    )
 
 
 # ---- What cannot be honoured ----

@@ -19,6 +19,7 @@ from ..support import (
     random_mask,
     random_step,
     random_tree,
+    random_varlen,
     rotary_tables,
     small_config,
 )
@@ -66,6 +67,44 @@ def test_heads_may_come_first_in_the_caches(backend):
     call = random_step([2, 5], [9, 2], 12, page_size=4, heads=2)
     call |= {name: call[name].swapaxes(1, 2) for name in ("k_cache", "v_cache")}
     check_kvcache(backend, **call, layout="bhsd", **causal("mma"))
+
+
+def step_with_own_keys(page_size):
+    """Sequence 1 only appends, 2 only attends, and 3 does neither. K ends with padding."""
+    call = random_step([2, 0, 3, 0, 1], [5, 6, 7, 2, 0], 16, page_size=page_size)
+    _, k, v, _, starts = random_varlen([0] * 5, [4, 3, 0, 0, 6], spare=2, seed=1)
+    return call | {"k": k, "v": v, "cu_seqlens_k": starts}
+
+
+@pytest.mark.parametrize(("page_size", "rotates"), [(None, False), (4, False), (2, True)])
+def test_new_tokens_may_be_packed_by_their_own_starts(backend, page_size, rotates):
+    call = step_with_own_keys(page_size) | (rotary_tables(16, 2) if rotates else {})
+    check_kvcache(backend, **call, **causal("mma"))
+
+
+@pytest.mark.parametrize(
+    ("argument", "index", "value", "bad", "rows"),
+    [
+        ("cu_seqlens_k", 5, 99, 4, [5]),
+        ("cu_seqlens_k", 0, 1, 0, [0, 1]),
+        ("cache_seqlens", 1, 14, 1, []),
+        ("cache_seqlens", 2, 17, 2, [2, 3, 4]),
+        ("block_table", (1, 2), -1, 1, []),
+    ],
+    ids=str,
+)
+def test_a_fault_among_such_tokens(backend, monkeypatch, argument, index, value, bad, rows):
+    call = step_with_own_keys(4)
+    own_pages = call["block_table"][bad].copy()
+    call[argument][index], before = value, call["k_cache"][own_pages]
+    monkeypatch.setenv("NUMBA_FA_CHECK", "1")
+    with pytest.raises(ValueError, match=rf"^{argument}\["):
+        attend_with_kvcache(backend, **call, **causal("mma"))
+    monkeypatch.setenv("NUMBA_FA_CHECK", "0")
+    out = attend_with_kvcache(backend, **call, **causal("mma"))
+    assert_fault("attention_with_kvcache", argument, bad)
+    assert np.flatnonzero(np.isnan(out).any(axis=(1, 2))).tolist() == rows
+    assert_same_bits(call["k_cache"][own_pages], before)
 
 
 def by_distance(table):
@@ -221,6 +260,9 @@ STEP = random_step([2, 3], [5, 6], 16, page_size=4)
         ({"k": STEP["k"][:4], "v": STEP["v"][:4]}, "a token for each of q's"),
         ({"cu_seqlens_q": int32([[0, 2, 5]])}, r"use \(batch \+ 1,\)"),
         ({"cu_seqlens_q": int32([0, 5])}, r"block_table is \(2, 4\); use \(1,"),
+        ({"cu_seqlens_k": int32([0, 5])}, r"both need \(batch \+ 1,\)"),
+        ({"cu_seqlens_k": int32([0, 2, 5]), "k": None, "v": None}, "but k is None"),
+        ({"cu_seqlens_k": int32([0, 2, 5]), "cu_seqlens_q": None}, "but cu_seqlens_q is None"),
         ({"cache_seqlens": int32([5])}, r"cache_seqlens is \(1,\)"),
         ({"block_table": None}, "the same batch size"),
         ({"bias": np.zeros(16, np.float32)}, "pass max_seqlen_q with it"),

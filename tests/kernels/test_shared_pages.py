@@ -1,9 +1,12 @@
 """Sequences may share pages, but a new token must not take a slot that another token needs."""
 
+from collections import defaultdict
 from contextlib import nullcontext
 
 import numpy as np
 import pytest
+
+from numba_fa.reference.kvcache import Step
 
 from ..support import (
     assert_accurate_with_kvcache,
@@ -51,9 +54,11 @@ def copy_of(call):
 )
 def test_two_new_tokens_in_one_slot(backend, monkeypatch, lengths, new, table, clashes):
     call = with_table(random_cache(1, lengths, 32, new=new, page_size=16), table)
+    old = call["k_cache"].copy()
     out = attend_with_kvcache(backend, **call)
     assert (np.isnan(out) == clashes).all()
     if clashes:
+        assert_same_bits(call["k_cache"], old)
         assert_fault("attention_with_kvcache", "block_table", "[01]")
     monkeypatch.setenv("NUMBA_FA_CHECK", "1")
     with pytest.raises(ValueError, match="one slot") if clashes else nullcontext():
@@ -65,7 +70,7 @@ def test_a_shared_slot_is_found_in_a_large_batch(backend, one, other):
     call = random_cache(0, [3] * 70, 16, new=1, page_size=16)
     call["block_table"][other] = call["block_table"][one]
     attend_with_kvcache(backend, **call)
-    assert_fault("attention_with_kvcache", "block_table", other)
+    assert_fault("attention_with_kvcache", "block_table", f"({one}|{other})")
 
 
 @pytest.mark.parametrize("page_size", [1, 4])
@@ -92,6 +97,8 @@ def test_two_packed_tokens_in_one_slot(backend, monkeypatch, page_size):
         (3, [0, 6], [[1, 2, 3], [1, 4, 5]], {"window": (4, 0)}),  # it reads only the third slot
         (4, [2, 8], [[1, 2, 3], [-1, 2, 5]], {"window": (4, 0)}),  # it has freed the first page
         ([2, 1], [4, 8], [[1, 2, 3], [1, 2, 5]], {}),
+        (1, [1, 6], [[4, 2, 3], [1, 4, 5]], {}),  # the other lists the page elsewhere
+        (3, [3, 9], [[1, 2, 3], [4, 2, 5]], {}),  # only the append's second page is shared
     ],
     ids=str,
 )
@@ -121,6 +128,7 @@ def test_an_append_over_an_old_key_is_refused(backend, monkeypatch, new, lengths
         ([1, 4, 4], [8, 0, 4], [[1, 4, 5], [1, 2, 3], [1, 4, 6]], {}),  # and one in two parts
         (1, [0, 9], [[0, 0, 0], [0, 4, 5]], {"window": (4, 0)}),  # a freed page is the fillers'
         ([1, 0], [1, 7], [[1, 2, 3], [1, 4, 5]], {}),  # an idle row still lists a freed page
+        (1, [9, 1], [[1, 2, 1], [3, 4, 5]], {"window": (7, 0)}),  # a ring buffer
     ],
     ids=str,
 )
@@ -133,12 +141,130 @@ def test_sharing_that_loses_no_key(backend, monkeypatch, new, lengths, table, op
     assert_same_bits(call["k_cache"], expected["k_cache"])
 
 
-def test_a_call_with_no_heads_appends_and_reads_nothing(monkeypatch):
-    """The drop-ins append so, and their window is unknown to that call."""
-    monkeypatch.setenv("NUMBA_FA_CHECK", "1")
+@pytest.mark.parametrize(
+    ("new", "lengths", "table", "argument"),
+    [
+        ([1, 1, 1], [4, 5, 2], [[-1, 2, 3], [1, 2, 3], [4, 5, 6]], "block_table"),
+        ([4, 1, 1], [2, 6, 8], [[1, 2, 3], [1, 2, 3], [1, 4, 5]], "block_table"),
+        ([4, 1, 1], [9, 10, 4], [[1, 2, 3], [1, 2, 3], [1, 4, 5]], "(cache_seqlens|block_table)"),
+    ],
+    ids=str,
+)
+def test_sharing_tokens_that_are_not_appended_is_a_fault(backend, new, lengths, table, argument):
+    call = step(new, lengths, table)
+    expected = copy_of(call)
+    out = attend_with_kvcache(backend, **call, causal=True, config=small_config("mma"))
+    assert_fault("attention_with_kvcache", argument, "[01]")
+    assert np.isnan(out[:-1]).all()
+    expected["cache_seqlens"][:2], expected["block_table"][:2] = 0, -1
+    out[:-1] = 0
+    assert_accurate_with_kvcache(out, **expected, causal=True)
+
+
+@pytest.mark.parametrize("check", ["0", "1"])
+def test_an_append_with_no_queries_keeps_the_keys_of_its_window(backend, monkeypatch, check):
+    monkeypatch.setenv("NUMBA_FA_CHECK", check)
     call = step(1, [9, 9], [[1, 2, 1], [-1, 4, 5]])
-    attend_with_kvcache("simulator", **call | {"q": call["q"][:, :, :0]})
+    call["q"], old = call["q"][:, :0], call["k_cache"][1].copy()
+    with pytest.raises(ValueError, match="overwrite a key") if check == "1" else nullcontext():
+        attend_with_kvcache(backend, **call)
+    if check == "0":
+        assert_fault("attention_with_kvcache", "block_table", 0)
+    assert_same_bits(call["k_cache"][1], old)
+    attend_with_kvcache(backend, **call, window=(7, 0))
     assert_same_bits(call["k_cache"][[1, 5], 1], call["k"][:, 0])
+
+
+def faulty_sequences(call, new, reach):
+    """Return who must not append and who shares their tokens, by going through every slot."""
+    table, before, size = call["block_table"], call["cache_seqlens"], call["k_cache"].shape[1]
+    first = np.maximum(before - reach, 0)
+    claims, refused = defaultdict(list), set()
+
+    def slot(b, key):
+        return table[b, key // size], key % size
+
+    def shares(b, writer):
+        key = max(before[writer], first[b])
+        return key < min(before[b], before[writer] + new[writer]) and slot(b, key) == slot(
+            writer, key
+        )
+
+    def follows(b, writer):
+        last = claims[slot(b, before[b] - 1)]
+        return shares(b, writer) and any(x == before[b] - 1 and shares(b, w) for w, x in last)
+
+    for b, count in enumerate(new):
+        for key in range(before[b], before[b] + count):
+            claims[slot(b, key)].append((b, key))
+    for b in np.flatnonzero(before):
+        for key in range(first[b], before[b] + new[b]):
+            for writer, position in claims[slot(b, key)]:
+                if key >= before[b] and (writer, position) != (b, key):
+                    refused |= {b, writer}
+                elif key < before[b] and not (position == key and follows(b, writer)):
+                    refused.add(writer)
+    return refused, {b for b in np.flatnonzero(before) for w in refused if follows(b, w)}
+
+
+def tangled_step(rng, batch, capacity, size, longest):
+    """Return a packed step in which some sequences fork from others, and a few pages are wrong."""
+    new = rng.integers(1, rng.choice([2, 2, 3, longest + 1], batch))
+    lengths = rng.integers(capacity - longest + 1, size=batch)
+    call = random_step(list(new), lengths, capacity, page_size=size, heads=1, kv_heads=1)
+    call = with_table(call, call["block_table"])
+    table, lengths = call["block_table"], call["cache_seqlens"]
+    for child, parent in rng.integers(batch, size=(rng.integers(1, 2 + batch // 8), 2)):
+        if rng.random() < 0.7:
+            lengths[child] = min(lengths[parent] + new[parent], capacity - new[child])
+        pages = -(-lengths[child] // size)
+        table[child, :pages] = table[parent, :pages]
+    for b in rng.integers(batch, size=rng.integers(2 + batch // 16)):
+        other = rng.integers(batch)
+        key = rng.integers(lengths[other] + new[other])
+        table[b, (lengths[b] + rng.integers(new[b])) // size] = table[other, key // size]
+    return call, new
+
+
+def check_tangled_step(backend, monkeypatch, seed, *sizes):
+    rng = np.random.default_rng(seed)
+    (call, new), reach = tangled_step(rng, *sizes), int(rng.choice([2, 9, 10**6]))
+    refused, spoiled = faulty_sequences(call, new, reach)
+    expected, options = copy_of(call), {"window": (reach, 0), "config": small_config("mma")}
+    out = attend_with_kvcache(backend, **call, **options)
+    if refused:
+        assert_fault("attention_with_kvcache", "block_table")
+    owners = np.arange(len(new)).repeat(new)
+    assert set(owners[np.isnan(out).all(axis=(1, 2))]) == refused | spoiled
+    assert not np.isnan(out[~np.isin(owners, [*refused, *spoiled])]).any()
+
+    monkeypatch.setenv("NUMBA_FA_CHECK", "1")
+    with pytest.raises(ValueError, match="own page") if refused else nullcontext():
+        attend_with_kvcache(backend, **copy_of(expected) | {"q": call["q"][:, :0]}, **options)
+    monkeypatch.setenv("NUMBA_FA_CHECK", "0")
+    pages = expected["block_table"][owners[expected["cache_seqlens"][owners] == 0]]
+    expected["cache_seqlens"][[*refused]], expected["block_table"][[*refused]] = 0, -1
+    Step(**expected, window=(reach, 0)).append()
+    # Two empty sequences that share a page are fillers, and either may be the last to write it.
+    is_decided = ~np.isin(np.arange(len(call["k_cache"])), pages)
+    assert_same_bits(call["k_cache"][is_decided], expected["k_cache"][is_decided])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_tangled_tables(backend, monkeypatch, seed):
+    check_tangled_step(backend, monkeypatch, seed, 4, 12, (4, 2, 1)[seed % 3], 5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "sizes",
+    [(5, 12, 2, 5), (70, 64, 16, 20), (3, 3000, 1, 2500), (600, 32, 4, 9), (2100, 8, 4, 2)],
+    ids=str,
+)
+def test_many_tangled_tables(monkeypatch, sizes):
+    """These take several blocks, several sequences per thread, and more claims than fit at once."""
+    for seed in range(100 // sizes[0] + 3):
+        check_tangled_step("cuda", monkeypatch, seed, *sizes)
 
 
 @pytest.mark.gpu

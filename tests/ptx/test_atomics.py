@@ -5,7 +5,7 @@ import pytest
 
 from numba_fa.language.memory import ptr
 from numba_fa.language.threads import SimulationError, shared_memory, sync_block, thread_index
-from numba_fa.ptx.atomics import add_shared, raise_shared
+from numba_fa.ptx.atomics import add_shared, exchange_shared, raise_shared
 
 from ..probes import Arrays, Probe, probe
 
@@ -30,6 +30,21 @@ def test_each_addition_gets_a_range_of_its_own(backend):
     order = np.argsort(starts)
     assert [*np.take(starts, order), total] == [0, *np.cumsum(VALUES[order])]
     assert largest == VALUES.max()
+
+
+def linking_kernel(config: Probe, arrays: Arrays):
+    thread, words = thread_index(), shared_memory(np.int32)
+    if thread == 0:
+        words[0] = -1
+    sync_block()
+    arrays.target[thread] = exchange_shared(words, thread)
+    sync_block()
+    if thread == 0:
+        arrays.target[64] = words[0]
+
+
+def test_exchanges_lose_no_value(backend):
+    assert sorted(probe(backend, linking_kernel, CONFIG, VALUES, (65,))) == [*range(-1, 64)]
 
 
 def hasty_kernel(config: Probe, arrays: Arrays):

@@ -13,7 +13,7 @@ from ...language.types import Int32, Int64Pointer
 NO_FAULT, CACHE_SEQLENS, BLOCK_TABLE, KEY_RANGE = 0, 1, 2, 3
 CU_SEQLENS_Q, CU_SEQLENS_K, MAX_SEQLEN_Q, MAX_SEQLEN_K = 4, 5, 6, 7
 SCORE_MOD, MASK_MOD = 8, 9
-SHARED_SLOT = 10  # a call with no queries gave two new tokens the same slot
+NOT_APPENDED = 16  # this is added to the fault of a sequence that has no results to make NaN
 
 
 @struct

@@ -66,6 +66,10 @@ class Packing(NamedTuple):
         """
         return self._search(_K if config.transposed else _Q, number, rows, spare)
 
+    def find_key(self, row: int) -> tuple[int, int]:
+        """Return the sequence that owns a row of K, and the row's place in it."""
+        return self._search(_K, row, 1, 0)
+
     def find_ranked(self, config: Features, number: int, rows: int) -> tuple[int, int]:
         """Do what `find` does with one spare, but give the longer tasks the higher numbers."""
         rank, tile = self._search(_RANKED_K if config.transposed else _RANKED_Q, number, rows, 1)
@@ -114,10 +118,6 @@ class Starts(NamedTuple):
         following = self.given.read(min(batch + 2, batch_size), 0)
         return 0 <= following < self.given.read(min(batch + 1, batch_size), 0)
 
-    def length(self, batch: int, batch_size: int) -> int:
-        """Return a sequence's length, which is that of its extent unless it has a fault."""
-        return max(int32(self.usable(min(batch + 1, batch_size)) - self.usable(batch)), int32(0))
-
     def taken_before(self, batch: int, known: int, taken: int) -> int:
         """Return the rows that earlier sequences hold, given those of the first `known`."""
         for earlier in no_unroll(range(int32(max(known, 0)), int32(batch * self.is_written))):
@@ -141,9 +141,13 @@ class Starts(NamedTuple):
 class PackingConfig:
     threads: int = 512
     shared_bytes: int = 4 * threads // 32
-    cached: bool = False  # a cache's new keys are packed as the queries are
+    has_keys: bool = True  # a call on a cache has no packed K unless it appends
 
 
+Extent = tuple[int, int, int, int, int]
+
+
+@struct
 class PackingCheck(NamedTuple):
     packing: Packing
     q: Starts
@@ -151,17 +155,74 @@ class PackingCheck(NamedTuple):
     faults: Faults
     appends: Int32  # a sequence whose end is in doubt could write others' tokens to the cache
 
+    def are_in_order(self, config: PackingConfig) -> bool:
+        """Return whether all starts rise from 0 and stay in their array. The block calls this."""
+        size, in_order = self.packing.batch_size, True
+        for batch in no_unroll(own_sequences(config, size + 1)):
+            in_order &= self.q.is_in_order(batch, size)
+            if config.has_keys:
+                in_order &= self.k.is_in_order(batch, size)
+        by_warp, in_order = shared_memory(np.int32), not any_lane(not in_order)
+        if thread_index() % 32 == 0:
+            by_warp[thread_index() // 32] = in_order
+        sync_block()  # every warp has written its finding
+        return not any_lane(by_warp[thread_index() % (config.threads // 32)] == 0)
+
+    def write_extents(self, config: PackingConfig, are_in_order: bool) -> None:
+        """Write every sequence's extent, and report any fault. One block calls this."""
+        size, q_taken, k_taken = self.packing.batch_size, int32(0), int32(0)
+        for batch in no_unroll(own_sequences(config, size + 1)):
+            if not are_in_order:
+                q_taken = self.q.taken_before(batch, batch - config.threads, q_taken)
+                k_taken = self.k.taken_before(batch, batch - config.threads, k_taken)
+            extent = self._extent(config, batch, are_in_order, q_taken, k_taken)
+            words, fault = self.packing.extent(batch), extent[_FAULT]
+            words[_Q], words[_Q + 1], words[_K], words[_K + 1], words[_FAULT] = extent
+            if fault and (batch == 0 or batch < size):  # the padding starts at the last one's end
+                self.faults.report(fault, batch)
+        if thread_index() == 0:
+            self.packing.words[0] = 0
+
+    def extent(self, config: PackingConfig, batch: int, are_in_order: bool) -> Extent:
+        """Return the words that `write_extents` writes for a sequence, without waiting for it."""
+        q_taken = k_taken = int32(0)
+        if not are_in_order:
+            q_taken, k_taken = self.q.taken_before(batch, 0, 0), self.k.taken_before(batch, 0, 0)
+        return self._extent(config, batch, are_in_order, q_taken, k_taken)
+
+    def _extent(
+        self, config: PackingConfig, batch: int, are_in_order: bool, q_taken: int, k_taken: int
+    ) -> Extent:
+        size = self.packing.batch_size
+        q = k = self.q.as_given(batch, size)
+        if config.has_keys:
+            k = self.k.as_given(batch, size)
+        if not are_in_order:
+            q, k = self.q.place(batch, size, q_taken), self.k.place(batch, size, k_taken)
+        (q_start, tokens, q_is_right), (k_start, keys, k_is_right) = q, k
+        if not are_in_order and self.appends:
+            q_is_right &= not self.q.falls_after(batch, size)
+            k_is_right &= not self.k.falls_after(batch, size)
+        fault, is_padding = NO_FAULT, batch == size
+        if not (q_is_right and k_is_right):
+            fault = CU_SEQLENS_K if q_is_right else CU_SEQLENS_Q
+        elif not is_padding and tokens > self.q.longest:
+            fault = MAX_SEQLEN_Q
+        elif not is_padding and keys > self.k.longest:
+            fault = MAX_SEQLEN_K
+        return int32(q_start), int32(tokens), int32(k_start), int32(keys), int32(fault)
+
 
 @device
 def own_sequences(config: PackingConfig, sequences: int) -> range:
-    """Return the thread's sequences, in a kernel of one block."""
+    """Return the thread's sequences, if its block goes through them all."""
     return range(thread_index(), int32(sequences), int32(config.threads))
 
 
 def check_and_rank(config: PackingConfig, work: PackingCheck) -> None:
     """Write every sequence's extent and rank. One block runs."""
     let_next_kernel_start()
-    check_packing(config, work)
+    work.write_extents(config, work.are_in_order(config))
     sync_block()  # all extents have been written
     for batch in no_unroll(own_sequences(config, work.packing.batch_size + 1)):
         _rank(work.packing, batch)
@@ -179,50 +240,3 @@ def _rank(packing: Packing, batch: int) -> None:
             rank, q_start, k_start = int32(rank + 1), int32(q_start + tokens), int32(k_start + keys)
     words = packing.extent(rank)
     words[_RANKED], words[_RANKED_Q], words[_RANKED_K] = batch, q_start, k_start
-
-
-@device
-def check_packing(config: PackingConfig, work: PackingCheck) -> None:
-    """Write every sequence's extent, in a kernel of one block."""
-    packing, size = work.packing, work.packing.batch_size
-    are_in_order, q_taken, k_taken = _are_all_in_order(config, work), int32(0), int32(0)
-    for batch in no_unroll(own_sequences(config, size + 1)):
-        q = k = work.q.as_given(batch, size)
-        if not config.cached:
-            k = work.k.as_given(batch, size)
-        if not are_in_order:
-            q_taken = work.q.taken_before(batch, batch - config.threads, q_taken)
-            k_taken = work.k.taken_before(batch, batch - config.threads, k_taken)
-            q, k = work.q.place(batch, size, q_taken), work.k.place(batch, size, k_taken)
-        (q_start, tokens, q_is_right), (k_start, keys, k_is_right) = q, k
-        if not are_in_order and work.appends and work.q.falls_after(batch, size):
-            q_is_right = False
-        fault, is_padding = NO_FAULT, batch == size
-        if not (q_is_right and k_is_right):
-            fault = CU_SEQLENS_K if q_is_right else CU_SEQLENS_Q
-        elif not is_padding and tokens > work.q.longest:
-            fault = MAX_SEQLEN_Q
-        elif not is_padding and keys > work.k.longest:
-            fault = MAX_SEQLEN_K
-        words = packing.extent(batch)
-        words[_Q], words[_Q + 1], words[_K], words[_K + 1] = q_start, tokens, k_start, keys
-        words[_FAULT] = fault
-        if fault and (batch == 0 or not is_padding):  # the last sequence shares the padding's start
-            work.faults.report(fault, batch)
-    if thread_index() == 0:
-        packing.words[0] = 0
-
-
-@device
-def _are_all_in_order(config: PackingConfig, work: PackingCheck) -> bool:
-    """Return whether all starts rise from 0 and stay in their array, as they nearly always do."""
-    size, in_order = work.packing.batch_size, True
-    for batch in no_unroll(own_sequences(config, size + 1)):
-        in_order &= work.q.is_in_order(batch, size)
-        if not config.cached:
-            in_order &= work.k.is_in_order(batch, size)
-    by_warp, in_order = shared_memory(np.int32), not any_lane(not in_order)
-    if thread_index() % 32 == 0:
-        by_warp[thread_index() // 32] = in_order
-    sync_block()  # every warp has written its finding
-    return not any_lane(by_warp[thread_index() % (config.threads // 32)] == 0)

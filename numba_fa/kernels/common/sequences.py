@@ -19,19 +19,20 @@ from .task import Sequence, Task
 @struct
 class Cache(NamedTuple):
     before: Integers
-    appended: Int32  # each sequence brings so many tokens; if they are packed, so many per query
+    appended: Int32  # each sequence brings so many tokens; if they are packed, so many per row of K
     capacity: Int32
     pages: Annotated[PageTable, When(PageTable, "paged")]
 
-    def new_tokens(self, config: Features, queries: int) -> int:
-        return int32(self.appended * queries) if config.varlen else self.appended
+    def new_tokens(self, config: Features, rows: int) -> int:
+        """`rows` is a packed sequence's length in the new K."""
+        return int32(self.appended * rows) if config.varlen else self.appended
 
-    def keys(self, config: Features, batch: int, queries: int) -> int:
+    def keys(self, config: Features, batch: int, rows: int) -> int:
         """Return a sequence's number of keys, new ones included, or -1 if they do not fit.
 
         A *filler* only pads the batch. It is empty and has no first page, so it gets no keys.
         """
-        before, new = self.before.read(batch, 0), self.new_tokens(config, queries)
+        before, new = self.before.read(batch, 0), self.new_tokens(config, rows)
         if not ((before >= 0) & (before <= self.capacity - new)):
             return int32(-1)
         if config.paged and before == 0 and new > 0 and self.pages.numbers.read(batch, 0) == -1:
@@ -68,8 +69,10 @@ class Sequences(NamedTuple):
         q_start, k_start, tokens, first_key, keys, diagonal, fault = sequence
         # A packed sequence has keys here only if it is real, and so has entries in those arrays.
         has_entries = not config.varlen or keys > 0
+        if config.varlen and config.cached:  # with queries, it needs no new keys
+            has_entries |= (tokens > 0) & (fault == NO_FAULT) & (batch < self.packing.batch_size)
         if config.cached and has_entries:
-            keys = self.cache.keys(config, batch, tokens)
+            keys = self.cache.keys(config, batch, keys)
             keys, fault = int32(max(keys, 0)), CACHE_SEQLENS if keys < 0 else NO_FAULT
         if config.varlen or config.cached:
             diagonal = int32(0 if self.top_left else keys - tokens)

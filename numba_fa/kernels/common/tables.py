@@ -4,15 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...language.arithmetic import int32, unroll
+from ...language.arithmetic import int32
 from ...language.declarations import device, struct
 from ...language.memory import Pointer, ptr, reinterpret
-from ...language.threads import any_lane, thread_index
 from ...language.types import BytePointer, Int32, Int64, Real
 from ...spec.element import Element
 from .divisor import Divisor
-
-PAGES_AT_ONCE = 256  # a warp has so many reads of a page table in flight
 
 
 @struct
@@ -74,17 +71,11 @@ class PageTable(NamedTuple):
     def exists(self, page: int) -> bool:
         return (page >= 0) & (page < self.pages)
 
-    def lacks_any(self, batch: int, first_key: int, end_key: int, part: int, parts: int) -> bool:
-        """Return whether any of these keys lacks its page. `parts` whole warps share the search."""
+    def places_of(self, first_key: int, end_key: int) -> tuple[int, int]:
+        """Return the first place in the table that these keys take, and how many they take."""
         first, _ = self.page_size.divide(max(first_key, 0))
         last, _ = self.page_size.divide(max(end_key - 1, 0))
-        place, lacks = int32(first + PAGES_AT_ONCE * part), False
-        while (place <= last) & (first_key < end_key):
-            for i in unroll(range(0, PAGES_AT_ONCE, 32)):
-                lanes_place = min(int32(place + i + thread_index() % 32), last)
-                lacks |= not self.exists(self.numbers.read(batch, lanes_place))
-            place = int32(place + PAGES_AT_ONCE * parts)
-        return any_lane(lacks)
+        return int32(first), int32(last + 1 - first if first_key < end_key else 0)
 
     def _place(self, key: int) -> int:
         return min(self.page_size.divide(key)[0], int32(self.places - 1))

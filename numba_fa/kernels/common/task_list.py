@@ -2,16 +2,19 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from ...language.arithmetic import int32, unroll
 from ...language.declarations import device, struct
-from ...language.memory import Pointer, ptr, store_vector
+from ...language.memory import Pointer, ptr, reinterpret, store_vector
 from ...language.threads import any_lane, thread_index
 from ...language.types import Int32, Int32Pointer
 from .task import Sequence
 
 # The list starts with a zero that can count tasks, and the numbers of entries of both kinds.
 COUNTER, ENTRIES, SPLIT_ENTRIES = range(3)
-MOST_CHECKS = 127
+MOST_CHECKS = 128
+_SPOILED, _REFUSED = range(2)  # each has a byte of a flag, so that threads can set both at once
 _HEADER_WORDS, _RECORD_WORDS, _ENTRY_WORDS = 4, 14, 2
 
 
@@ -44,7 +47,7 @@ class TaskList(NamedTuple):
     words: Int32Pointer  # the header, the records, both lists of entries, and the flags for pages
     sequences: Int32
     most_entries: Int32
-    checks: Int32  # so many warps check each sequence's pages
+    last_check: Int32  # the blocks that check pages are numbered from 0 to this
 
     def total(self, what: int) -> int:
         return int32(int(self.words[what]))
@@ -86,34 +89,42 @@ class TaskList(NamedTuple):
     def write_split_entry(self, number: int, batch: int, piece: int) -> None:
         self.write_entry(self.most_entries + number, batch, piece)
 
-    # ---- A sequence has a flag for each check of its pages, and a last one for the append. ----
+    # ---- Each block that checks pages has its own flag for every sequence, and clears it. ----
 
-    def write_check(self, batch: int, check: int, has_failed: bool) -> None:
-        """Record one warp's finding. The first check also clears the append's flag."""
-        if thread_index() % 32 == 0:
-            self._flags(batch)[check] = has_failed
-            if check == 0:
-                self._flags(batch)[self.checks] = 0
+    def clear_flag(self, batch: int, check: int) -> None:
+        self._flags(batch)[check] = 0
 
-    def flag_shared_slot(self, batch: int) -> None:
-        self._flags(batch)[self.checks] = 1
+    def spoil(self, batch: int, check: int) -> None:
+        """Make a sequence's results NaN."""
+        self._flag_bytes(batch, check)[_SPOILED] = 1
 
-    def failed_check(self, batch: int) -> bool:
-        """Return whether a bad page was found before the append. The whole warp calls this."""
-        return self._any_flag(batch, int32(self.checks - 1))
+    def refuse(self, batch: int, check: int) -> None:
+        """Make a sequence's results NaN, and keep it from appending."""
+        self._flag_bytes(batch, check)[_REFUSED] = 1
+
+    def is_refused_by(self, batch: int, check: int) -> bool:
+        return int(self._flag_bytes(batch, check)[_REFUSED]) != 0
+
+    def is_refused(self, batch: int) -> bool:
+        """Return whether a sequence must not append. The whole warp calls this."""
+        return self._any_flag(batch, 1 << 8 * _REFUSED)
 
     def has_bad_page(self, batch: int) -> bool:
-        """Return whether a check or the append found a bad page. The whole warp calls this."""
-        return self._any_flag(batch, self.checks)
+        """Return whether a sequence is spoiled or refused. The whole warp calls this."""
+        return self._any_flag(batch, -1)
 
-    def _any_flag(self, batch: int, last: int) -> bool:
+    def _any_flag(self, batch: int, bits: int) -> bool:
         is_set = False
-        for first in unroll(range(0, MOST_CHECKS + 1, 32)):
-            is_set |= self._flags(batch)[min(int32(first + thread_index() % 32), last)] != 0
+        for first in unroll(range(0, MOST_CHECKS, 32)):
+            check = min(int32(first + thread_index() % 32), self.last_check)
+            is_set |= (self._flags(batch)[check] & bits) != 0
         return any_lane(is_set)
 
+    def _flag_bytes(self, batch: int, check: int) -> Pointer:
+        return reinterpret(ptr(self._flags(batch), check), np.uint8)
+
     def _flags(self, batch: int) -> Pointer:
-        return ptr(self._entry(2 * self.most_entries), batch * (self.checks + 1))
+        return ptr(self._entry(2 * self.most_entries), batch * (self.last_check + 1))
 
     def _record(self, batch: int) -> Pointer:
         return ptr(self.words, _HEADER_WORDS + _RECORD_WORDS * batch)
@@ -129,4 +140,4 @@ def _word(words: Pointer, index: int) -> int:
 
 def list_words(sequences: int, checks: int, entries: int) -> int:
     """Return the size of a list. This runs on the host."""
-    return _HEADER_WORDS + (_RECORD_WORDS + checks + 1) * sequences + 2 * _ENTRY_WORDS * entries
+    return _HEADER_WORDS + (_RECORD_WORDS + checks) * sequences + 2 * _ENTRY_WORDS * entries

@@ -19,11 +19,13 @@ from ...spec.features import Features
 from ..common.divisor import Divisor
 from ..common.mask import Mask
 from ..common.overlap import follow_previous_kernel
-from ..common.packing import PackingCheck, PackingConfig, check_packing, own_sequences
+from ..common.packing import PackingCheck, PackingConfig, own_sequences
 from ..common.sequences import Sequences
 from ..common.splitting import even_splits, most_splits, uneven_splits
 from ..common.task import Sequence
 from ..common.task_list import COUNTER, ENTRIES, SPLIT_ENTRIES, Places, TaskList
+from .claims import CLAIM_WORDS, Claims
+from .key_uses import KeyUses
 from .page_checks import PageChecks
 
 WARPS = PackingConfig.threads // 32
@@ -42,7 +44,11 @@ _TILES, _STEPS, _LONGEST, _PARTIAL_ROWS, _SPLIT_ENTRIES, _SUMS = range(_BINS, _B
 
 @dataclass(frozen=True)
 class ListConfig(PackingConfig, Features):
-    shared_bytes: int = 4 * (_FIRST_SUM + _SUMS)
+    appends: bool = False  # to pages, which takes checks of its own
+
+    def __post_init__(self) -> None:
+        words = CLAIM_WORDS if self.appends else _SUMS
+        object.__setattr__(self, "shared_bytes", 4 * (_FIRST_SUM + words))
 
 
 class ListParams(NamedTuple):
@@ -56,25 +62,32 @@ class ListParams(NamedTuple):
     group: Int32
     room: Int32  # the GPU runs so many tasks at once
     splits: Int32  # if this is not 0, every sequence gets so many
+    parts: Int32  # so many warps check the pages of each sequence
 
 
 def list_tasks(config: ListConfig, params: ListParams) -> None:
-    """The first block writes the list. Each warp of the others checks some pages."""
+    """The first block writes the list, and the others check the pages."""
     follow_previous_kernel()
+    tasks, words = params.tasks, ptr(shared_memory(np.int32), _FIRST_SUM)
+    are_in_order = params.check.are_in_order(config) if config.varlen else True
     if block_index() == 0:
-        _write_list(config, params)
+        if config.varlen:
+            params.check.write_extents(config, are_in_order)
+        _write_list(config, params, words)
     elif config.paged:
-        _check_pages(config, params, int32(WARPS * (block_index() - 1) + thread_index() // 32))
+        batch_size = int32(tasks.sequences - config.varlen)  # packed queries end with padding
+        uses = KeyUses(
+            config, params.sequences, params.mask, params.check, are_in_order, batch_size
+        )
+        PageChecks(config, uses, tasks, Claims(words), params.parts).run()
 
 
 @device
-def _write_list(config: ListConfig, params: ListParams) -> None:
+def _write_list(config: ListConfig, params: ListParams, sums: Pointer) -> None:
     """Measure and split the sequences with a thread for each, and share out their entries."""
-    tasks, sums = params.tasks, ptr(shared_memory(np.int32), _FIRST_SUM)
+    tasks = params.tasks
     if thread_index() < _SUMS:
         sums[thread_index()] = 0
-    if config.varlen:
-        check_packing(config, params.check)
     sync_block()  # the sums are cleared
     for batch in no_unroll(own_sequences(config, tasks.sequences)):
         _measure(config, params, sums, batch)
@@ -178,13 +191,3 @@ def _entries_before(sums: Pointer, bin: int) -> int:
     for earlier in unroll(range(_BINS)):
         entries = int32(entries + int(sums[_SIZES + earlier]) * (earlier < bin))
     return entries
-
-
-@device
-def _check_pages(config: ListConfig, params: ListParams, number: int) -> None:
-    tasks = params.tasks
-    batch, part = divide(number, tasks.checks)
-    if batch < tasks.sequences:
-        batch_size = int32(tasks.sequences - config.varlen)  # packed queries end with padding
-        checks = PageChecks(config, params.sequences, params.mask, params.check, batch_size)
-        tasks.write_check(batch, part, checks.fail(batch, part, tasks.checks))
