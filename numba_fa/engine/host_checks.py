@@ -94,7 +94,8 @@ def _check_pages(
     is_bad = is_used & ((table < 0) | (table >= pages))
     _refuse("block_table", table, is_bad, f"that page is in use, and the cache has {pages} pages")
     if (new := new * ~has_no_page).any():
-        _check_slots(table, page_size, (first, np.minimum(end, before)), before, new)
+        old = first, np.minimum(end, before)
+        _check_slots(table.clip(-1, pages), page_size, old, before, new)
 
 
 def _check_slots(
@@ -104,16 +105,18 @@ def _check_slots(
     writers = np.arange(len(before)).repeat(new)
     positions = np.arange(len(writers)) + (before + new - new.cumsum())[writers]
     slots = table[writers, positions // page_size] * page_size + positions % page_size
-    slots, writers, positions = np.stack([slots, writers, positions])[:, slots.argsort()]
-    is_real = before[writers] > 0  # empty sequences may be fillers, which can share their slots
-    for slot in slots[1:][(slots[1:] == slots[:-1]) & (is_real[1:] | is_real[:-1])]:
+    order = slots.argsort(kind="stable")
+    slots, writers, places = slots[order], writers[order], positions[order] // page_size
+    # Empty sequences may be fillers, which share their page and may list it twice in a row.
+    is_real, returns = before[writers] > 0, (np.diff(writers) == 0) & (np.diff(places) > 1)
+    for slot in slots[1:][(np.diff(slots) == 0) & (is_real[1:] | is_real[:-1] | returns)]:
         raise ValueError(
             f"block_table sends two new tokens to one slot of page {slot // page_size}; "
             f"{OWN_PAGE_ADVICE}"
         )
 
-    def followed_by(batch: int) -> NDArray[np.bool_]:
-        """Return whose new tokens a sequence shares, as `KeyUses.follows` decides it."""
+    def shared_by(batch: int) -> NDArray[np.bool_]:
+        """Return whose new tokens a sequence shares, as `kernels.passes.key_uses` defines it."""
         last, everyone = before[batch] - 1, np.arange(len(before))
         place = np.minimum(np.maximum(before, old[0][batch]), last) // page_size
         shares = table[everyone, place] == table[batch, place]
@@ -127,10 +130,10 @@ def _check_slots(
     )
     is_lost = low < high
     for batch in np.flatnonzero(is_lost.any(axis=1)).tolist():
-        followed = followed_by(batch)
+        may_share = shared_by(batch)
         for place in np.flatnonzero(is_lost[batch]):
             tokens = slice(low[batch, place], high[batch, place])
-            is_shared = followed[writers[tokens]] & (positions[tokens] // page_size == place)
+            is_shared = may_share[writers[tokens]] & (places[tokens] == place)
             is_lost[batch, place] = not is_shared.all()
     advice = f"a new token would overwrite a key in that page; {OWN_PAGE_ADVICE}"
     _refuse("block_table", table, is_lost, advice)

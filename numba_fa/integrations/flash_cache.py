@@ -195,13 +195,13 @@ def attend_to_cache(arguments: Options, out: Tensor | None, origins: dict[str, s
     """Call `attention_with_kvcache`. `origins` says what its arguments were made from."""
     attend, joined = partial(call_without_backward, attention_with_kvcache), without_qv(arguments)
     try:
-        if not appends_to_copies(arguments):
-            return call_into(out, attend, joined)
-        # Queries with no heads leave a call nothing to do but the same checks and the append.
-        appending = {name: arguments[name] for name in _APPENDING if name in arguments}
-        attend(q=arguments["q"][..., :0, :], **appending)
-        with nullcontext() if torch.compiler.is_compiling() else deferring_faults():
-            return call_into(out, attend, joined)
+        result = call_into(out, attend, joined)
+        if appends_to_copies(arguments):
+            # Queries with no heads leave a call nothing to do but the same checks and the append.
+            appending = {name: arguments[name] for name in _APPENDING if name in arguments}
+            with nullcontext() if torch.compiler.is_compiling() else deferring_faults():
+                attend(q=arguments["q"][..., :0, :], **appending)
+        return result
     except ValueError as error:
         explain(error, origins)
 

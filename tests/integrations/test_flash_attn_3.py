@@ -292,6 +292,16 @@ def test_an_append_over_a_shared_key_is_refused_in_every_form(put, unchecked, fo
     )
 
 
+def test_qv_appends_nothing_if_another_argument_is_bad(put):
+    q, new = put(random(1, 1, 2, 8)), put(random(1, 1, 1, 8))
+    caches = put(torch.zeros(2, 1, 4, 1, 8))
+    with pytest.raises(ValueError, match="sinks"):
+        flash_attn_3.flash_attn_with_kvcache(
+            q, *caches, new, new, q, cache_seqlens=1, sinks=put([0.0] * 3)
+        )
+    assert not caches.any()
+
+
 # ---- What cannot be honoured ----
 
 ONES, PAIR = torch.ones(2, 1, 1, 8).half(), torch.tensor([0, 1])

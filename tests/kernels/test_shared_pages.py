@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from contextlib import nullcontext
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -161,6 +162,33 @@ def test_sharing_tokens_that_are_not_appended_is_a_fault(backend, new, lengths, 
     assert_accurate_with_kvcache(out, **expected, causal=True)
 
 
+def test_a_faulty_sequence_gives_no_other_the_right_to_overwrite(backend):
+    call = step([1, 1, 12], [1, 7, 1], [[1, 2, 3]] * 3)
+    old = call["k_cache"][1].copy()
+    assert np.isnan(attend_with_kvcache(backend, **call, causal=True)).all()
+    assert_fault("attention_with_kvcache", "(block_table|cache_seqlens)")
+    assert_same_bits(call["k_cache"][1], old)
+
+
+@pytest.mark.parametrize(("pages", "clashes"), [([1, 2, 1], True), ([1, 2, 2], False)], ids=str)
+def test_a_first_prompt_must_not_lap_its_ring_buffer(backend, monkeypatch, pages, clashes):
+    call, options = step([10], [0], [pages]), {"window": (3, 0), "config": small_config("mma")}
+    assert (np.isnan(attend_with_kvcache(backend, **call, **options)) == clashes).all()
+    if clashes:
+        assert_fault("attention_with_kvcache", "block_table", 0)
+    monkeypatch.setenv("NUMBA_FA_CHECK", "1")
+    with pytest.raises(ValueError, match="one slot") if clashes else nullcontext():
+        attend_with_kvcache(backend, **call, **options)
+
+
+def test_the_host_ignores_huge_numbers_in_unused_pages(monkeypatch):
+    monkeypatch.setenv("NUMBA_FA_CHECK", "1")
+    call = random_cache(2, [9], 12, new=2, page_size=3) | {"key_range": int32([[3, 9]])}
+    call["block_table"] = np.array([[2**63 - 1, 0, 0, 1]])
+    attend_with_kvcache("simulator", **call, causal="top_left", window=(3, 0))
+    assert_same_bits(call["k_cache"][1, :2], call["k"][0])
+
+
 @pytest.mark.parametrize("check", ["0", "1"])
 def test_an_append_with_no_queries_keeps_the_keys_of_its_window(backend, monkeypatch, check):
     monkeypatch.setenv("NUMBA_FA_CHECK", check)
@@ -197,6 +225,9 @@ def faulty_sequences(call, new, reach):
     for b, count in enumerate(new):
         for key in range(before[b], before[b] + count):
             claims[slot(b, key)].append((b, key))
+    for b in np.flatnonzero(before == 0):
+        pages = [page for page, _ in groupby(table[b, : -(-new[b] // size)])]
+        refused |= {b} if len(set(pages)) < len(pages) else set()
     for b in np.flatnonzero(before):
         for key in range(first[b], before[b] + new[b]):
             for writer, position in claims[slot(b, key)]:

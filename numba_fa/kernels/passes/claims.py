@@ -24,6 +24,12 @@ _WRITERS, _PLACES, _PAGES, _NEXTS, CLAIM_WORDS = (
 )
 
 
+class Claim(NamedTuple):
+    writer: int  # this sequence appends
+    place: int  # its row of the block table lists the page here
+    page: int
+
+
 @struct
 class Claims(NamedTuple):
     words: Pointer
@@ -61,10 +67,10 @@ class Claims(NamedTuple):
         """Return the first claim in a page's bucket, which other pages may share."""
         return int32(int(self._bucket(page)[0]))
 
-    def read(self, number: int) -> tuple[int, int, int, int]:
-        """Return a claim's sequence, its place in the block table, its page, and the next claim."""
+    def read(self, number: int) -> tuple[Claim, int]:
+        """Return a claim, and the number of the next in its bucket."""
         writer, place = self._word(_WRITERS + number), self._word(_PLACES + number)
-        return writer, place, self._word(_PAGES + number), self._word(_NEXTS + number)
+        return Claim(writer, place, self._word(_PAGES + number)), self._word(_NEXTS + number)
 
     def note_refusal(self) -> None:
         raise_shared(ptr(self.words, _REFUSALS), 1)

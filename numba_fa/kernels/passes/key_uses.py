@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from ...language.arithmetic import int32
+from ...language.arithmetic import int32, no_unroll
 from ...language.declarations import struct
 from ..common.faults import NO_FAULT
 from ..common.mask import Mask
@@ -20,7 +20,7 @@ class KeyUse(NamedTuple):
     end_read: int
     first_new: int
     end_new: int
-    has_queries: bool  # without any, it reads nothing, but the keys of a single query are kept
+    has_queries: bool  # if not, it reads nothing, and its range is that of a single query
     is_faulty: bool  # it appends nothing, but was meant to fill some of that range
 
     def reads_any_old(self, first: int, end: int) -> bool:
@@ -46,10 +46,35 @@ class KeyUses(NamedTuple):
         return self.sequences.cache.pages
 
     def of(self, batch: int) -> KeyUse:
+        return self._use(batch, self.are_in_order)
+
+    def as_given(self, batch: int) -> KeyUse:
+        """Return a sequence's use if its own starts are right. This skips the search for a fall."""
+        return self._use(batch, True)
+
+    def shares_prefix(self, batch: int, use: KeyUse, writer: int, theirs: KeyUse) -> bool:
+        """Return whether both list one page for the first of `writer`'s new keys that is read."""
+        last = int32(use.first_new - 1)
+        return self._share_page(batch, writer, min(max(theirs.first_new, use.first_read), last))
+
+    def is_last_key_new(self, batch: int, use: KeyUse, writers: range, or_faulty: bool) -> bool:
+        """Return whether one of `writers` shares a sequence's prefix and appends its last old key.
+
+        Only then can the sequence be sharing new tokens. Otherwise it had all its old keys before.
+        """
+        last, is_found = int32(use.first_new - 1), False
+        for writer in no_unroll(writers):
+            if self._share_page(batch, writer, last):
+                theirs = self.of(int32(writer))
+                if theirs.appends_any(last, use.first_new) and (or_faulty or not theirs.is_faulty):
+                    is_found |= self.shares_prefix(batch, use, writer, theirs)
+        return is_found
+
+    def _use(self, batch: int, are_in_order: bool) -> KeyUse:
         config, sequences, cache = self.config, self.sequences, self.sequences.cache
         tokens, rows, fault, zero = sequences.tokens, int32(1), int32(NO_FAULT), int32(0)
         if config.varlen:  # the first block is still writing the extents
-            _, tokens, _, rows, fault = self.packed.extent(config, batch, self.are_in_order)
+            _, tokens, _, rows, fault = self.packed.extent(config, batch, are_in_order)
             if not (tokens or rows or fault):
                 return KeyUse(zero, zero, zero, zero, False, False)
         has_queries, tokens = tokens > 0, max(tokens, int32(1))
@@ -61,32 +86,6 @@ class KeyUses(NamedTuple):
         first_read = self.mask.start(config, sequence, 0)
         end_read = int32(self.mask.end(config, sequence, tokens - 1))
         return KeyUse(first_read, end_read, before, keys, has_queries, False)
-
-    def follows(self, batch: int, use: KeyUse, writer: int, theirs: KeyUse) -> bool:
-        """Return whether a sequence counts some of `writer`'s new tokens among its old keys.
-
-        They must share a prefix, and this call must append the sequence's last old key. Otherwise
-        the sequence had those keys before the call, and `writer` would replace them.
-        """
-        return (
-            use.reads_any_old(theirs.first_new, theirs.end_new)
-            and self._share_page(batch, writer, max(theirs.first_new, use.first_read))
-            and self._is_last_key_appended(batch, use, writer)
-        )
-
-    def _is_last_key_appended(self, batch: int, use: KeyUse, nearby: int) -> bool:
-        last, size = int32(use.first_new - 1), self.batch_size
-        tried, is_found = int32(0), False
-        while (tried < size) & (not is_found):  # a request's drafts are close together
-            writer = int32(nearby + ((tried + 1) // 2 if tried & 1 else -(tried // 2)))
-            writer = int32(writer + size * ((writer < 0) - (writer >= size)))
-            if self._share_page(batch, writer, last):
-                theirs = self.of(writer)
-                first = min(max(theirs.first_new, use.first_read), last)
-                is_new = theirs.appends_any(last, use.first_new)
-                is_found = is_new and self._share_page(batch, writer, first)
-            tried = int32(tried + 1)
-        return is_found
 
     def _share_page(self, one: int, other: int, key: int) -> bool:
         return self.pages().find(one, key)[0] == self.pages().find(other, key)[0]

@@ -1,17 +1,17 @@
 """Checks a block table on the device, before anything is appended. It runs beside `list_tasks`.
 
-Each warp takes a part of a sequence's pages. It checks that they exist, and looks them up among the
-pages that new tokens go to. So the work grows with the number of pages, and not with its square.
+Each warp takes a part of a sequence's pages. It checks that they exist, and looks them up in a hash
+table of the pages that new tokens go to. Every block builds that table for itself.
 """
 
 from typing import Any, NamedTuple
 
 from ...language.arithmetic import divide, int32, lowest_bit, no_unroll, unroll
 from ...language.declarations import struct
-from ...language.threads import block_count, block_index, sync_block, thread_index
+from ...language.threads import any_lane, block_count, block_index, sync_block, thread_index
 from ..common.packing import own_sequences
 from ..common.task_list import TaskList
-from .claims import CLAIMS_AT_ONCE, NO_CLAIM, Claims
+from .claims import CLAIMS_AT_ONCE, NO_CLAIM, Claim, Claims
 from .key_uses import KeyUse, KeyUses
 
 PAGES_AT_ONCE = 256  # a warp has so many reads of a block table in flight
@@ -28,7 +28,7 @@ class PageChecks(NamedTuple):
     def run(self) -> None:
         """Write this block's flag for each sequence."""
         for batch in no_unroll(own_sequences(self.config, self.tasks.sequences)):
-            self.tasks.clear_flag(batch, self._check())
+            self.tasks.clear_flag(batch, self._number())
         if self.config.appends:
             self.claims.start()
         sync_block()  # the flags and the counts are cleared
@@ -44,17 +44,17 @@ class PageChecks(NamedTuple):
             done = self._check_writers(int32(first + thread_index()), done)
         if self.claims.is_any_refused():
             for writer in no_unroll(own_sequences(self.config, self.uses.batch_size)):
-                if self.tasks.is_refused_by(writer, self._check()):
-                    self._spoil_followers(writer)
+                if self.tasks.is_refused_by(writer, self._number()):
+                    self._spoil_sharers(writer)
 
     def _check_writers(self, writer: int, done: int) -> int:
-        """Check the claims of a sequence per thread. Return the number of all claims so far."""
+        """Check pages against the claims of one `writer` per thread. Return the claims so far."""
         place = count = int32(0)
         if writer < self.uses.batch_size:
             use = self.uses.of(writer)
             if not use.is_faulty:
                 place, count = self.uses.pages().places_of(use.first_new, use.end_new)
-            elif self._check() == 0:
+            elif self._number() == 0:
                 self._refuse(writer)
         number = self.claims.reserve(count)
         sync_block()  # all claims are counted
@@ -71,20 +71,30 @@ class PageChecks(NamedTuple):
 
     def _check_pages(self) -> None:
         warps = self.config.threads // 32
-        number = int32(warps * self._check() + thread_index() // 32)
+        number = int32(warps * self._number() + thread_index() // 32)
         while number < self.uses.batch_size * self.parts:
             batch, part = divide(number, self.parts)
-            use = self.uses.of(batch)
-            if not use.is_faulty:
-                self._check_part(batch, use, part)
+            self._check_sequence(batch, part)
             number = int32(number + warps * (block_count() - 1))
 
-    def _check_part(self, batch: int, use: KeyUse, part: int) -> None:
-        """Each lane reads several pages at once, and then examines those that may be bad."""
+    def _check_sequence(self, batch: int, part: int) -> None:
+        """Check a part of a sequence, and again if it shares new tokens without the right to."""
+        use, may_share = self.uses.of(batch), True
+        while not use.is_faulty:
+            shares = self._check_part(batch, use, part, may_share)
+            if not (self.config.appends and any_lane(shares)):
+                return
+            writers = range(int32(thread_index() % 32), self.uses.batch_size, int32(32))
+            if any_lane(self.uses.is_last_key_new(batch, use, writers, False)):
+                return
+            may_share = False
+
+    def _check_part(self, batch: int, use: KeyUse, part: int, may_share: bool) -> bool:
+        """Read several pages at once in each lane, and `_examine` those that may be bad."""
         pages = self.uses.pages()
         first, count = pages.places_of(min(use.first_read, use.first_new), use.end_new)
         place = int32(first + PAGES_AT_ONCE * part + thread_index() % 32)
-        last = int32(first + count - 1)
+        last, shares = int32(first + count - 1), False
         while place <= last:
             suspects = 0
             for i in unroll(range(PAGES_AT_ONCE // 32)):
@@ -94,50 +104,70 @@ class PageChecks(NamedTuple):
                     is_suspect |= self.claims.first(page) != NO_CLAIM
                 suspects |= (is_suspect & (place + 32 * i <= last)) << i
             while suspects:
-                self._examine(batch, use, int32(place + 32 * lowest_bit(suspects)))
+                suspect = int32(place + 32 * lowest_bit(suspects))
+                shares |= self._examine(batch, use, suspect, may_share)
                 suspects &= suspects - 1
             place = int32(place + PAGES_AT_ONCE * self.parts)
+        return shares
 
-    def _examine(self, batch: int, use: KeyUse, place: int) -> None:
-        pages = self.uses.pages()
+    def _examine(self, batch: int, use: KeyUse, place: int, may_share: bool) -> bool:
+        """Refuse those at fault in a page. Return whether the sequence shares new tokens there."""
+        pages, shares = self.uses.pages(), False
         page, size = pages.numbers.read(batch, place), pages.page_size.value
         if not pages.exists(page):
             if use.needs_any(place * size, (place + 1) * size):
                 self._refuse(batch)
-        elif self.config.appends and use.first_new > 0:  # fillers may share a slot
+        elif self.config.appends:
             number = self.claims.first(page)
             while number != NO_CLAIM:
-                writer, writers_place, claimed, number = self.claims.read(number)
-                if claimed == page and (writer != batch or writers_place != place):
-                    self._compare(batch, use, place, writer, writers_place)
+                claim, number = self.claims.read(number)
+                if claim.page == page and self._may_conflict(batch, use, place, claim):
+                    shares |= self._compare(batch, use, place, claim, may_share)
+        return shares
 
-    def _compare(
-        self, batch: int, use: KeyUse, place: int, writer: int, writers_place: int
-    ) -> None:
-        """Check the slots that `writer` claims in a page which `batch` lists at `place`."""
-        size, theirs = self.uses.pages().page_size.value, self.uses.of(writer)
-        shift = (place - writers_place) * size  # from the writer's positions to this sequence's
+    def _may_conflict(self, batch: int, use: KeyUse, place: int, claim: Claim) -> bool:
+        """Return False for the place's own claim, and for those that a filler may overlap."""
+        if use.first_new > 0:
+            return (claim.writer != batch) | (claim.place != place)
+        # Fillers are empty. They share their page, and may list it twice in a row.
+        returns_to_page = (claim.writer == batch) & (claim.place > place)
+        return returns_to_page and self.uses.pages().numbers.read(batch, place + 1) != claim.page
+
+    def _compare(self, batch: int, use: KeyUse, place: int, claim: Claim, may_share: bool) -> bool:
+        """Refuse a claim on slots that the sequence needs. Return whether it shares them."""
+        size, theirs = self.uses.pages().page_size.value, self.uses.of(claim.writer)
+        shift = (place - claim.place) * size  # from the writer's positions to this sequence's
         first = max(theirs.first_new + shift, place * size)
         end = min(theirs.end_new + shift, (place + 1) * size)
         if use.appends_any(first, end):
             self._refuse(batch)
-            self._refuse(writer)
-        if use.reads_any_old(first, end) and not (
-            shift == 0 and self.uses.follows(batch, use, writer, theirs)
-        ):
-            self._refuse(writer)
+            self._refuse(claim.writer)
+        if use.reads_any_old(first, end):
+            if (
+                may_share
+                and shift == 0
+                and self.uses.shares_prefix(batch, use, claim.writer, theirs)
+            ):
+                return True
+            self._refuse(claim.writer)
+        return False
 
-    def _spoil_followers(self, writer: int) -> None:
-        """Spoil the sequences that would read tokens which `writer` will not append."""
-        theirs = self.uses.of(writer)
-        for batch in no_unroll(range(self.uses.batch_size)):
-            if self.uses.follows(int32(batch), self.uses.of(int32(batch)), writer, theirs):
-                self.tasks.spoil(batch, self._check())
+    def _spoil_sharers(self, writer: int) -> None:
+        """Spoil the sequences that share tokens which `writer` will not append."""
+        uses, theirs = self.uses, self.uses.of(writer)
+        for batch in no_unroll(range(uses.batch_size)):
+            use = uses.as_given(int32(batch))
+            if (
+                use.reads_any_old(theirs.first_new, theirs.end_new)
+                and uses.shares_prefix(batch, use, writer, theirs)
+                and uses.is_last_key_new(batch, use, range(uses.batch_size), True)
+            ):
+                self.tasks.spoil(batch, self._number())
 
     def _refuse(self, batch: int) -> None:
-        self.tasks.refuse(batch, self._check())
+        self.tasks.refuse(batch, self._number())
         if self.config.appends:
             self.claims.note_refusal()
 
-    def _check(self) -> int:
+    def _number(self) -> int:
         return int32(block_index() - 1)  # the first block writes the list
