@@ -25,7 +25,8 @@ def sequence_alone(call: dict[str, Any], choice: int) -> tuple[int, dict[str, An
             alone[name] = call[name][own]
     if "cu_seqlens_q" not in call:
         return b, alone, [own, own]
-    starts = call["cu_seqlens_q"][b : b + 2]
-    rows = slice(*starts)
-    alone |= {name: call[name][rows] for name in "qkv" if name in call}
-    return b, alone | {"cu_seqlens_q": starts - starts[0]}, [rows, np.s_[:, rows]]
+    starts = {x: call[x][b : b + 2] for x in ("cu_seqlens_q", "cu_seqlens_k") if x in call}
+    rows = slice(*starts["cu_seqlens_q"])
+    new = slice(*starts["cu_seqlens_k"]) if "cu_seqlens_k" in starts else rows
+    alone |= {name: call[name][rows if name == "q" else new] for name in "qkv" if name in call}
+    return b, alone | {name: x - x[0] for name, x in starts.items()}, [rows, np.s_[:, rows]]

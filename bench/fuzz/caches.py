@@ -29,6 +29,7 @@ class Lengths(NamedTuple):
     """Each array has an entry for each sequence."""
 
     queries: Array
+    new: Array  # the tokens in `k`
     before: Array  # the tokens in the cache before the call
     ends: Array  # and after it
     appended: int | None  # the length of a dense `k`; None if the call has no `k`
@@ -59,7 +60,7 @@ def draw_cache(rng: Random, case: Case) -> None:
         tokens |= {"k": k[chosen], "v": v[chosen]}
     case.arguments["cache_seqlens"] = lengths.before
     if variant.packs_queries:
-        idle = _pack(rng, case, tokens, lengths.queries, idle)
+        idle = _pack(rng, case, tokens, lengths, idle)
     else:
         case.arguments |= tokens
     poison_idle_queries(rng, case, idle)
@@ -98,6 +99,9 @@ def _draw_lengths(rng: Random, case: Case) -> Lengths:
         queries = np.where(rng.random(batch) < rng.pick(0, 0.5), np.minimum(queries, 1), queries)
         queries[is_filler] = queries[is_filler][:1]
         new = queries * (appended is not None)
+        if appended is not None and rng.chance(0.3):
+            new = draw_lengths(rng, batch, 0, appended)
+            new[is_filler] = new[is_filler][:1]
     else:
         appended = (
             min(rng.pick(0, longest, longest, rng.between(0, 20)), capacity) * appends or None
@@ -107,7 +111,7 @@ def _draw_lengths(rng: Random, case: Case) -> Lengths:
     have_pages = rng.chance(0.5)
     ends = before + new * (have_pages | ~is_filler)
     case.notes["fillers"] = np.flatnonzero(is_filler)
-    return Lengths(queries, before, ends, appended, is_filler, have_pages)
+    return Lengths(queries, new, before, ends, appended, is_filler, have_pages)
 
 
 def _find_used(rng: Random, case: Case, lengths: Lengths) -> tuple[Array, Array]:
@@ -124,15 +128,22 @@ def _find_used(rng: Random, case: Case, lengths: Lengths) -> tuple[Array, Array]
     return is_used, idle
 
 
-def _pack(rng: Random, case: Case, tokens: dict[str, Array], queries: Array, idle: Array) -> Array:
+def _pack(
+    rng: Random, case: Case, tokens: dict[str, Array], lengths: Lengths, idle: Array
+) -> Array:
     """Add the tokens packed, with padding and a hint. Return `idle` packed too."""
-    longest, is_few = case.sizes.queries, case.variant.few_queries
+    queries, longest, is_few = lengths.queries, case.sizes.queries, case.variant.few_queries
     # The hint, and without one the number of tokens, must keep to the variant's kernels.
     spare = max(
         rng.pick(0, 0, rng.between(1, 20)), 0 if is_few else FEW_QUERIES + 1 - queries.sum()
     )
+    of_queries = of_keys = queries, spare
+    if "k" in tokens and (lengths.new != queries).any():
+        of_keys = lengths.new, rng.pick(0, 0, rng.between(1, 20))
+        case.arguments["cu_seqlens_k"] = np.cumsum([0, *lengths.new])
     for name, x in tokens.items():
-        case.arguments[name], case.actual[name] = packed(x, queries, spare)
+        side = of_queries if name == "q" else of_keys
+        case.arguments[name], case.actual[name] = packed(x, *side)
     case.arguments["cu_seqlens_q"] = np.cumsum([0, *queries])
     if SIZED_BY_LONGEST & case.arguments.keys():
         case.arguments["max_seqlen_q"] = longest
@@ -152,7 +163,7 @@ def _rotate_new_keys(case: Case, k: Array, lengths: Lengths) -> None:
     for b, (first, end) in enumerate(zip(lengths.before, lengths.ends, strict=True)):
         results = rotation(k[b, first:end].swapaxes(0, 1), first, case.arguments)
         k[b, first:end], slack[b, first:end] = (x.swapaxes(0, 1) for x in results)
-    for name in "k", "v", "cache_seqlens":
+    for name in case.arguments.keys() & ("k", "v", "cu_seqlens_k", "cache_seqlens"):
         case.actual.setdefault(name, case.arguments.pop(name))
     case.arguments["cache_seqlens"] = lengths.ends
 

@@ -99,6 +99,13 @@ def test_finds_a_bug_planted_in_a_call_on_a_cache(feature, fault, edit):
         assert any(x.startswith(fault) for x in faults)
 
 
+@pytest.mark.parametrize("feature", ["rotary", "batch_invariant"])
+def test_draws_new_tokens_with_their_own_starts(feature):
+    cases = ((n, draw_case(n, small=True)) for n in cached_seeds(feature))
+    seed = next(n for n, case in cases if "cu_seqlens_k" in case.actual)
+    assert check(seed, "simulator", small=True).faults == []
+
+
 def test_finds_a_last_bit_that_depends_on_the_batch(monkeypatch):
     def attend(**arguments):
         out, lse = real(**arguments)
