@@ -42,6 +42,17 @@ def random_arguments(
     }
 
 
+def as_append(step: Step, arguments: Arguments) -> Arguments:
+    """Return the keywords that append the queries' own keys again, which changes no result."""
+    own = [
+        [x[0, -queries:].clone() for x in sequence(step, arguments, b)[1:]]
+        for b, queries in enumerate(step.queries)
+    ]
+    k, v = map(torch.cat, zip(*own, strict=True))
+    before = arguments["cache_seqlens"] - arguments["cu_seqlens_q"].diff()
+    return {"k": k, "v": v, "cache_seqlens": before}
+
+
 def layers(arguments: Arguments, count: int) -> list[Arguments]:
     """Return the same call so many times, each with K and V at other addresses."""
     names = arguments.keys() & ("k", "v", "k_cache", "v_cache")

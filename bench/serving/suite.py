@@ -20,12 +20,13 @@ from ..graphs import seconds_per_replayed_call
 from ..report import Column, Results
 from .cases import HEAD_DIM, STEPS, Step, matching
 from .checks import faults
-from .inputs import Arguments, layers, random_arguments
+from .inputs import Arguments, as_append, layers, random_arguments
 
 Contender = Callable[..., Any]
 """A function that takes the keywords of numba_fa's call, and returns the output."""
 
-_OURS, _INVARIANT, _FA3, _SDPA = "numba_fa", "batch_invariant", fa3.NAME, "SDPA"
+_OURS, _INVARIANT, _APPEND = "numba_fa", "batch_invariant", "append"
+_FA3, _SDPA = fa3.NAME, "SDPA"
 _SPAN = 0.08  # seconds
 _L2_MULTIPLE = 4  # the calls of a graph read at least so many times L2 before they start again
 
@@ -35,11 +36,8 @@ def measure(options: Namespace) -> Results:
     if why_no_fa3 := fa3.why_missing():
         print(why_no_fa3)
     torch.manual_seed(0)
-    calls = (
-        random_arguments(step, device) | keywords
-        for step in steps.values()
-        for keywords in _our_keywords(step).values()
-    )
+    plain = ((step, random_arguments(step, device)) for step in steps.values())
+    calls = (x | keywords for step, x in plain for keywords in _our_keywords(step, x).values())
     compile_kernels(kernel for arguments in calls for kernel in kernels_of(arguments, gpu))
 
     timed, wrong = [], []
@@ -56,17 +54,24 @@ def measure(options: Namespace) -> Results:
     return {"dtype": "bfloat16", "steps": timed, "wrong": wrong, "why_no_fa3": why_no_fa3}
 
 
-def _our_keywords(step: Step) -> dict[str, Arguments]:
-    return {_OURS: {}} | ({_INVARIANT: {"batch_invariant": True}} if step.page_size else {})
+def _our_keywords(step: Step, arguments: Arguments) -> dict[str, Arguments]:
+    """Return the keywords that each of our contenders adds to `arguments`, or replaces."""
+    if step.page_size is None:
+        return {_OURS: {}}
+    return {_OURS: {}, _INVARIANT: {"batch_invariant": True}, _APPEND: as_append(step, arguments)}
+
+
+def _ours(step: Step, keywords: Arguments, **arguments: Any) -> Any:
+    function = numba_fa.attention_with_kvcache if step.page_size else numba_fa.attention
+    return function(**arguments | keywords)
 
 
 def _check_and_time(
     step: Step, arguments: Arguments, gpu: Gpu
 ) -> tuple[list[str], dict[str, float]]:
     """Return what is wrong with the outputs, or if nothing is, each contender's seconds."""
-    ours = numba_fa.attention_with_kvcache if step.page_size else numba_fa.attention
     contenders: dict[str, Contender] = {
-        name: partial(ours, **keywords) for name, keywords in _our_keywords(step).items()
+        name: partial(_ours, step, x) for name, x in _our_keywords(step, arguments).items()
     }
     if step.page_size is None:
         contenders |= _sdpa_back_ends(step, arguments)
@@ -100,7 +105,7 @@ def table(results: Results) -> list[str]:
     if paged := [x for x in results["steps"] if x["page_size"]]:
         times = [x["microseconds"] for x in paged]
         labels = _labels(paged) | {"page": [x["page_size"] for x in paged]}
-        costs = {f"time with {_INVARIANT}": report.ratios(times, _INVARIANT, _OURS)}
+        costs = {f"time with {x}": report.ratios(times, x, _OURS) for x in (_INVARIANT, _APPEND)}
         columns = _columns(times, _FA3) | costs
         lines += ["", results["why_no_fa3"] or "FA3 is FlashAttention-3.", ""]
         lines += report.speed_table(labels, columns, ("geometric mean", "lowest", "highest"))

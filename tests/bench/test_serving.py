@@ -22,7 +22,7 @@ pytest.importorskip("tqdm")
 
 from bench import compiling, graphs  # noqa: E402
 from bench.serving import suite  # noqa: E402
-from bench.serving.inputs import random_arguments  # noqa: E402
+from bench.serving.inputs import as_append, random_arguments  # noqa: E402
 
 TINY = {
     "mixed": Step([(1, 9), (5, 5), (2, 14), (1, 7)], 2, 1, 4),
@@ -60,7 +60,8 @@ def install(monkeypatch, function):
 @pytest.fixture
 def timed(monkeypatch):
     """Run the suite on the CPU, and return the list of the calls that it would have timed."""
-    seen, seconds = [], {"numba_fa": 2e-6, "batch_invariant": 5e-6, "FA3": 3e-6, "FA2": 1e-6}
+    seen = []
+    seconds = {"numba_fa": 2e-6, "batch_invariant": 5e-6, "append": 4e-6, "FA3": 3e-6, "FA2": 1e-6}
 
     def time(contenders, span):
         seen.append(contenders)
@@ -85,8 +86,8 @@ def test_reports_each_ratio_and_keeps_keys_out_of_l2(timed, monkeypatch):
     install(monkeypatch, flash_attn_with_kvcache)
     results, lines = run("*")
     assert results["wrong"] == []
-    assert "mixed 4 9 35 2:1 4 2.0 3.0 1.50 2.50" in lines
-    assert "geometric mean 2.0 3.0 1.500 2.500" in lines
+    assert "mixed 4 9 35 2:1 4 2.0 3.0 1.50 2.50 2.00" in lines
+    assert "geometric mean 2.0 3.0 1.500 2.500 2.000" in lines
     assert "dense 1 2 20 2:1 FA2 2.0 1.0 0.50" in lines
     for calls in timed[0].values():
         addresses = {call.keywords["k_cache"].data_ptr() for call in calls}
@@ -97,7 +98,7 @@ def test_says_that_flash_attention_3_is_missing(timed, monkeypatch):
     install(monkeypatch, None)
     _, lines = run("mix*")
     assert any("FlashAttention-3 is not installed" in line for line in lines)
-    assert "mixed 4 9 35 2:1 4 2.0 2.50" in lines
+    assert "mixed 4 9 35 2:1 4 2.0 2.50 2.00" in lines
     assert len(timed) == 1
 
 
@@ -112,6 +113,18 @@ def test_a_wrong_row_is_reported_and_its_case_is_not_timed(timed, monkeypatch):
     assert results["wrong"] == ["mixed: FA3 and numba_fa differ in 1 of 18 rows"]
     assert results["wrong"][0] in lines[-1]
     assert timed == []
+
+
+def test_the_timed_append_writes_each_querys_own_key():
+    step = TINY["mixed"]
+    arguments = random_arguments(step, "cpu")
+    caches = {name: torch.zeros_like(arguments[name]) for name in ("k_cache", "v_cache")}
+    call = arguments | as_append(step, arguments) | caches
+    numba_fa.attention_with_kvcache(**call, backend="simulator")
+    for name, cache in caches.items():
+        is_written = cache.flatten(2).any(-1)
+        assert is_written.sum() == sum(step.queries)
+        assert torch.equal(cache[is_written], arguments[name][is_written])
 
 
 @pytest.mark.parametrize("name", TINY)
