@@ -27,7 +27,9 @@ _BATCH_HEADS_AND_KV_HEADS = (
 
 def kernels_for(workload: Workload, gpu: Gpu) -> list[KernelSpec]:
     """Return each kernel once."""
-    launches = (x for sample in _samples(workload) for x in _launches(workload, sample, gpu))
+    # A call that only reads a cache lists its tasks with another kernel than one that appends.
+    workloads = [workload, workload._replace(appends=False)] if workload.appends else [workload]
+    launches = (x for w in workloads for sample in _samples(w) for x in _launches(w, sample, gpu))
     return list(dict.fromkeys(KernelSpec(x.kernel, x.config, gpu.capability) for x in launches))
 
 

@@ -160,7 +160,8 @@ def test_packed_steps_need_no_other_kernel(chosen):
         drafts = dict.fromkeys(["rotary_cos", "rotary_sin"], empty("float32", 600 * page, 32))
         for more in drafts | {"tree_mask": empty("bool", 1, 4, 4)}, {"batch_invariant": True}:
             call = partial(numba_fa.attention_with_kvcache, q, cache, cache, **step, **more)
-            assert planned(call, ARCHITECTURES["sm_90"]) <= names
+            for new in {}, {"cu_seqlens_k": empty("int32", 4)}, {"k": None, "v": None}:
+                assert planned(partial(call, **new), ARCHITECTURES["sm_90"]) <= names
 
 
 def test_deterministic_leaves_out_only_the_other_way(chosen):
