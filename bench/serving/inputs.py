@@ -44,7 +44,7 @@ def random_arguments(
 
 def as_append(step: Step, arguments: Arguments) -> Arguments:
     """Return the keywords that append the queries' own keys again, which changes no result."""
-    own = [
+    own = [  # a view would keep each sequence's gathered keys in memory
         [x[0, -queries:].clone() for x in sequence(step, arguments, b)[1:]]
         for b, queries in enumerate(step.queries)
     ]

@@ -27,8 +27,10 @@ _BATCH_HEADS_AND_KV_HEADS = (
 
 def kernels_for(workload: Workload, gpu: Gpu) -> list[KernelSpec]:
     """Return each kernel once."""
-    # A call that only reads a cache lists its tasks with another kernel than one that appends.
-    workloads = [workload, workload._replace(appends=False)] if workload.appends else [workload]
+    workloads = [workload]
+    if workload.appends and workload.form in CACHED_FORMS:
+        # A call that only reads a cache lists its tasks with another kernel than one that appends.
+        workloads.append(workload._replace(appends=False))
     launches = (x for w in workloads for sample in _samples(w) for x in _launches(w, sample, gpu))
     return list(dict.fromkeys(KernelSpec(x.kernel, x.config, gpu.capability) for x in launches))
 
