@@ -132,11 +132,10 @@ def _pack(
     rng: Random, case: Case, tokens: dict[str, Array], lengths: Lengths, idle: Array
 ) -> Array:
     """Add the tokens packed, with padding and a hint. Return `idle` packed too."""
-    queries, longest, is_few = lengths.queries, case.sizes.queries, case.variant.few_queries
-    # The hint, and without one the number of tokens, must keep to the variant's kernels.
-    spare = max(
-        rng.pick(0, 0, rng.between(1, 20)), 0 if is_few else FEW_QUERIES + 1 - queries.sum()
-    )
+    queries, longest = lengths.queries, case.sizes.queries
+    # Few tokens would choose other kernels than the variant's, which takes time to compile.
+    fewest = 0 if case.variant.few_queries else FEW_QUERIES + len(queries)
+    spare = max(rng.pick(0, 0, rng.between(1, 20)), fewest - queries.sum())
     of_queries = of_keys = queries, spare
     if "k" in tokens and (lengths.new != queries).any():
         of_keys = lengths.new, rng.pick(0, 0, rng.between(1, 20))
@@ -147,10 +146,8 @@ def _pack(
     case.arguments["cu_seqlens_q"] = np.cumsum([0, *queries])
     if SIZED_BY_LONGEST & case.arguments.keys():
         case.arguments["max_seqlen_q"] = longest
-    elif is_few != (queries.sum() + spare - len(queries) < FEW_QUERIES) or rng.chance(0.6):
-        low, high = (1, FEW_QUERIES) if is_few else (FEW_QUERIES + 1, 2**20)
-        hint = rng.pick(low, high, longest, rng.between(0, 2 * longest))
-        case.actual["max_seqlen_q"] = min(max(hint, low), high)
+    elif rng.chance(0.6):
+        case.actual["max_seqlen_q"] = rng.pick(1, 2**20, longest, rng.between(0, 2 * longest))
     return np.concatenate([idle[np.arange(longest) < queries[:, None]], np.zeros(spare, bool)])
 
 

@@ -39,11 +39,7 @@ def draw_sizes(rng: Random, variant: Variant, small: bool) -> Sizes:
         keys = rng.between(512, 600) if small else int(rng.log_uniform(1000, 40_000))
     fewest, is_packed = 1, variant.form == "packed" or variant.packs_queries
     if variant.few_queries:
-        few = rng.pick(1, 1, 2, rng.between(0, FEW_QUERIES), FEW_QUERIES)
-        has_wrong_hint = (
-            is_packed and not SIZED_BY_LONGEST & {*variant.features} and rng.chance(0.3)
-        )
-        queries = queries if has_wrong_hint else few
+        queries = rng.pick(1, 1, 2, rng.between(0, FEW_QUERIES), FEW_QUERIES)
     elif variant.form != "packed" and queries:
         fewest = FEW_QUERIES + 1
         queries += fewest * (queries < fewest)

@@ -83,7 +83,7 @@ class Variant:
     features: tuple[str, ...]
     logit_dtype: str = "float32"  # the dtype of the bias, the slopes and the sinks
     rotary_dtype: str = "float32"
-    few_queries: bool = False  # at most 16 queries, or a hint of that, which use other kernels
+    few_queries: bool = False  # at most 16 queries in a sequence, which may use other kernels
     packs_queries: bool = False  # whether a call on a cache has `cu_seqlens_q`
     config: KernelConfig = _DEFAULT
     backward: KernelConfig | None = _DEFAULT  # None if the form has no backward pass
