@@ -212,15 +212,19 @@ def test_a_bad_value_spoils_only_its_own_sequence(backend, kernel, spoil, argume
 
 
 @pytest.mark.usefixtures("unchecked")
-def test_neither_side_of_a_fall_in_the_starts_appends(backend):
-    """The third entry should be 3. As it is, sequence 1 would run on into another's page."""
-    call = random_step([1, 2, 2, 4, 1], [1, 1, 1, 0, 2], 8, page_size=4)
-    call["block_table"][1, 1] = call["block_table"][4, 0]
-    call["cu_seqlens_q"][2], before = 8, call["k_cache"].copy()
+@pytest.mark.parametrize("n", [0, 14])
+def test_neither_side_of_a_fall_in_the_starts_appends(backend, n):
+    """Entry n + 2 should be n + 3. As it is, sequence n + 1 would run on into another's page.
+
+    After 14 other sequences, those two have their pages checked by different thread blocks.
+    """
+    call = random_step([1] * n + [1, 2, 2, 4, 1], [1] * n + [1, 1, 1, 0, 2], 8, page_size=4)
+    table, before = call["block_table"], call["k_cache"].copy()
+    table[n + 1, 1], call["cu_seqlens_q"][n + 2] = table[n + 4, 0], n + 8
     out = attend_with_kvcache(backend, **call, **causal("mma"))
     assert_fault("attention_with_kvcache", "cu_seqlens_q")
-    assert np.isnan(out).any(axis=(1, 2)).tolist() == [False] + [True] * 8 + [False]
-    before[call["block_table"][[0, 4], 0], [1, 2]] = call["k"][[0, 9]]
+    assert np.isnan(out).any(axis=(1, 2)).tolist() == [False] * (n + 1) + [True] * 8 + [False]
+    before[table[: n + 1, 0], 1], before[table[n + 4, 0], 2] = call["k"][: n + 1], call["k"][n + 9]
     assert_same_bits(call["k_cache"], before)
 
 

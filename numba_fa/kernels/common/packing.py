@@ -169,7 +169,7 @@ class PackingCheck(NamedTuple):
         return not any_lane(by_warp[thread_index() % (config.threads // 32)] == 0)
 
     def write_extents(self, config: PackingConfig, are_in_order: bool) -> None:
-        """Write every sequence's extent, and report any fault. One block calls this."""
+        """Write every sequence's extent, and report any fault. A whole block calls this."""
         size, q_taken, k_taken = self.packing.batch_size, int32(0), int32(0)
         for batch in no_unroll(own_sequences(config, size + 1)):
             if not are_in_order:
@@ -183,12 +183,9 @@ class PackingCheck(NamedTuple):
         if thread_index() == 0:
             self.packing.words[0] = 0
 
-    def extent(self, config: PackingConfig, batch: int, are_in_order: bool) -> Extent:
-        """Return the words that `write_extents` writes for a sequence, without waiting for it."""
-        q_taken = k_taken = int32(0)
-        if not are_in_order:
-            q_taken, k_taken = self.q.taken_before(batch, 0, 0), self.k.taken_before(batch, 0, 0)
-        return self._extent(config, batch, are_in_order, q_taken, k_taken)
+    def given_extent(self, config: PackingConfig, batch: int) -> Extent:
+        """Return the words that `write_extents` writes for a sequence whose starts are right."""
+        return self._extent(config, batch, True, int32(0), int32(0))
 
     def _extent(
         self, config: PackingConfig, batch: int, are_in_order: bool, q_taken: int, k_taken: int

@@ -39,18 +39,30 @@ class KeyUses(NamedTuple):
     sequences: Sequences
     mask: Mask
     packed: PackingCheck
-    are_in_order: bool  # as `PackingCheck.are_in_order` found
+    are_in_order: bool  # if the packed starts are not, this block has written the extents
     batch_size: int
 
     def pages(self) -> PageTable:
         return self.sequences.cache.pages
 
     def of(self, batch: int) -> KeyUse:
-        return self._use(batch, self.are_in_order)
-
-    def as_given(self, batch: int) -> KeyUse:
-        """Return a sequence's use if its own starts are right. This skips the search for a fall."""
-        return self._use(batch, True)
+        config, sequences, cache = self.config, self.sequences, self.sequences.cache
+        tokens, rows, fault, zero = sequences.tokens, int32(1), int32(NO_FAULT), int32(0)
+        if config.varlen:
+            _, tokens, _, rows, fault = self.packed.given_extent(config, batch)
+            if not self.are_in_order:
+                fault = self.packed.packing.fault(batch)
+            if not (tokens or rows or fault):
+                return KeyUse(zero, zero, zero, zero, False, False)
+        has_queries, tokens = tokens > 0, max(tokens, int32(1))
+        sequence = sequences.find_keys(config, batch, Sequence(0, 0, tokens, 0, rows, 0, NO_FAULT))
+        keys, before = cache.keys(config, batch, rows), cache.before.read(batch, 0)
+        if fault or keys < 0:
+            end_new = cache.capacity if before >= 0 else before
+            return KeyUse(zero, zero, before, end_new, has_queries, True)
+        first_read = self.mask.start(config, sequence, 0)
+        end_read = int32(self.mask.end(config, sequence, tokens - 1))
+        return KeyUse(first_read, end_read, before, keys, has_queries, False)
 
     def shares_prefix(self, batch: int, use: KeyUse, writer: int, theirs: KeyUse) -> bool:
         """Return whether both list one page for the first of `writer`'s new keys that is read."""
@@ -69,23 +81,6 @@ class KeyUses(NamedTuple):
                 if theirs.appends_any(last, use.first_new) and (or_faulty or not theirs.is_faulty):
                     is_found |= self.shares_prefix(batch, use, writer, theirs)
         return is_found
-
-    def _use(self, batch: int, are_in_order: bool) -> KeyUse:
-        config, sequences, cache = self.config, self.sequences, self.sequences.cache
-        tokens, rows, fault, zero = sequences.tokens, int32(1), int32(NO_FAULT), int32(0)
-        if config.varlen:  # the first block is still writing the extents
-            _, tokens, _, rows, fault = self.packed.extent(config, batch, are_in_order)
-            if not (tokens or rows or fault):
-                return KeyUse(zero, zero, zero, zero, False, False)
-        has_queries, tokens = tokens > 0, max(tokens, int32(1))
-        sequence = sequences.find_keys(config, batch, Sequence(0, 0, tokens, 0, rows, 0, NO_FAULT))
-        keys, before = cache.keys(config, batch, rows), cache.before.read(batch, 0)
-        if fault or keys < 0:
-            end_new = cache.capacity if before >= 0 else before
-            return KeyUse(zero, zero, before, end_new, has_queries, True)
-        first_read = self.mask.start(config, sequence, 0)
-        end_read = int32(self.mask.end(config, sequence, tokens - 1))
-        return KeyUse(first_read, end_read, before, keys, has_queries, False)
 
     def _share_page(self, one: int, other: int, key: int) -> bool:
         return self.pages().find(one, key)[0] == self.pages().find(other, key)[0]

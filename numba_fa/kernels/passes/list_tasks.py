@@ -70,9 +70,10 @@ def list_tasks(config: ListConfig, params: ListParams) -> None:
     follow_previous_kernel()
     tasks, words = params.tasks, ptr(shared_memory(np.int32), _FIRST_SUM)
     are_in_order = params.check.are_in_order(config) if config.varlen else True
+    # The checks cannot wait for the first block. With bad starts, all write the same extents.
+    if config.varlen and (block_index() == 0 or not are_in_order):
+        params.check.write_extents(config, are_in_order)
     if block_index() == 0:
-        if config.varlen:
-            params.check.write_extents(config, are_in_order)
         _write_list(config, params, words)
     elif config.paged:
         batch_size = int32(tasks.sequences - config.varlen)  # packed queries end with padding

@@ -156,7 +156,7 @@ class PageChecks(NamedTuple):
         """Spoil the sequences that share tokens which `writer` will not append."""
         uses, theirs = self.uses, self.uses.of(writer)
         for batch in no_unroll(range(uses.batch_size)):
-            use = uses.as_given(int32(batch))
+            use = uses.of(int32(batch))
             if (
                 use.reads_any_old(theirs.first_new, theirs.end_new)
                 and uses.shares_prefix(batch, use, writer, theirs)
