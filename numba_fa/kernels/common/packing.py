@@ -169,7 +169,7 @@ class PackingCheck(NamedTuple):
         return not any_lane(by_warp[thread_index() % (config.threads // 32)] == 0)
 
     def write_extents(self, config: PackingConfig, are_in_order: bool) -> None:
-        """Write every sequence's extent, and report any fault. A whole block calls this."""
+        """Write every sequence's extent, and report any fault. The whole block calls this."""
         size, q_taken, k_taken = self.packing.batch_size, int32(0), int32(0)
         for batch in no_unroll(own_sequences(config, size + 1)):
             if not are_in_order:

@@ -39,13 +39,17 @@ class KeyUses(NamedTuple):
     sequences: Sequences
     mask: Mask
     packed: PackingCheck
-    are_in_order: bool  # if the packed starts are not, this block has written the extents
+    are_in_order: bool  # as `PackingCheck.are_in_order` found
     batch_size: int
 
     def pages(self) -> PageTable:
         return self.sequences.cache.pages
 
     def of(self, batch: int) -> KeyUse:
+        """Return the keys that a sequence reads and appends.
+
+        If the packed starts are out of order, this block must have called `write_extents`.
+        """
         config, sequences, cache = self.config, self.sequences, self.sequences.cache
         tokens, rows, fault, zero = sequences.tokens, int32(1), int32(NO_FAULT), int32(0)
         if config.varlen:

@@ -70,7 +70,8 @@ def list_tasks(config: ListConfig, params: ListParams) -> None:
     follow_previous_kernel()
     tasks, words = params.tasks, ptr(shared_memory(np.int32), _FIRST_SUM)
     are_in_order = params.check.are_in_order(config) if config.varlen else True
-    # The checks cannot wait for the first block. With bad starts, all write the same extents.
+    # If the starts are out of order, the page checks need the extents. Blocks cannot wait for one
+    # another, so each then writes the same values itself.
     if config.varlen and (block_index() == 0 or not are_in_order):
         params.check.write_extents(config, are_in_order)
     if block_index() == 0:
