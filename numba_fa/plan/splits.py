@@ -30,9 +30,10 @@ _LEAST_GAIN = 0.9  # a kernel that can pack and split is a little slower, and on
 _SMALL_TILE_LOSS = 0.2  # smaller tiles take about this much longer for the same scores
 _FULL_STEP = 128  # a step of so many keys runs at full speed
 _KEYS_PER_TASK = 128  # starting and ending a task takes as long as so many keys
+_KEYS_PER_PARTIAL_ROW = 5  # writing and merging a row of a split takes as long as so many keys
 _FEWEST_SCORES = 2**17  # a multiprocessor takes some microseconds for these
 _LONG_CALL = 8192  # with so many keys for each thread block, a launch adds about 1% of the time
-_FEWEST_TILES = 3  # with fewer in a sequence, its tasks differ too little to be worth balancing
+_FEWEST_TILES = 3  # if tasks grow over fewer, they differ too little to be worth balancing
 _FULL_ROUNDS = 0.88  # a counter gains nothing if pairs keep this share of the blocks busy
 _MOST_STEPS = 2**29  # the device adds up all tasks' steps in 32 bits
 _MOST_FLAGS = 2**20  # every block that checks pages has a flag for every sequence
@@ -51,26 +52,27 @@ def sharing_pays(call: SizedCall, config: Specialisation, gpu: Gpu) -> bool:
         keys = min(keys, ceil_div(call.k.layout.shape[1], batch))
     plain = batch * call.heads * ceil_div(tokens, config.block_q)
     packed = batch * call.kv_heads * ceil_div(tokens * call.group, config.block_q)
-    splits = _even_splits(call, packed, min(tokens * call.group, config.block_q), keys, room)
-    waves = _waves(call, config, packed * splits, gpu)
-    return waves < _LEAST_GAIN * splits * _waves(call, config, plain, gpu)
+    rows = min(tokens * call.group, config.block_q)
+    splits = _even_splits(call, packed, rows, keys, room)
+    time = _waves(call, config, packed * splits, gpu) * (keys / splits + _KEYS_PER_TASK)
+    if splits > 1:
+        time += _KEYS_PER_PARTIAL_ROW * rows * packed * splits / room
+    return time < _LEAST_GAIN * _waves(call, config, plain, gpu) * (keys + _KEYS_PER_TASK)
 
 
-def _waves(call: SizedCall, config: Specialisation, tasks: int, gpu: Gpu) -> int:
-    """Return how often the tasks fill the GPU. A short causal task and a long one count as one."""
-    return ceil_div(tasks, room_for(config, gpu) * (1 + _is_paired(call, config)))
-
-
-def _is_paired(call: SizedCall, config: Specialisation) -> bool:
-    """Return whether the scores form a triangle, so that short tasks pair with long ones."""
-    return config.triangular and _seen_keys(call) == call.keys <= call.tokens
+def _waves(call: SizedCall, config: Specialisation, tasks: int, gpu: Gpu) -> float:
+    """Return the tasks' time in units of the longest. Causal ones pair the short with the long."""
+    pairs, single = divmod(ceil_div(tasks, room_for(config, gpu)), 2)
+    keys = _seen_keys(call)
+    is_paired = config.triangular and keys == call.keys > 0
+    return single + pairs * (1 + (_fewest_keys(call) / keys if is_paired else 1))
 
 
 def quickest_tiles(call: SizedCall, configs: Sequence[Specialisation], gpu: Gpu) -> Specialisation:
     """Return the first config, unless it would leave so much unused that another ends sooner."""
     keys = _seen_keys(call)
 
-    def scores(config: Specialisation) -> int:
+    def scores(config: Specialisation) -> float:
         tasks = call.batch * call.heads * ceil_div(call.tokens, config.block_q)
         length = round_up(keys, config.block_k) + _KEYS_PER_TASK
         return _waves(call, config, tasks, gpu) * config.block_q * length
@@ -88,16 +90,18 @@ def balancing_pays(call: SizedCall, config: Specialisation, gpu: Gpu) -> bool:
     A window makes the pairs unequal, and a last round of pairs may leave many blocks idle. But
     clearing the counter takes a launch.
     """
-    if config.splits_keys or not (config.windowed or _is_paired(call, config)):
+    if config.splits_keys or not (config.windowed or config.triangular):
         return False
     if call.balances is not None:
         return call.balances
     tiles, room = ceil_div(call.tokens, config.block_q), room_for(config, gpu)
     tasks = call.batch * call.heads * tiles
+    fewest, most = _fewest_keys(call), _seen_keys(call)
+    growing = ceil_div(most - fewest, config.block_q)  # over so many tiles, the tasks get longer
+    is_uneven = tasks > room and 2 * fewest <= most and growing >= max(_FEWEST_TILES, tiles / 4)
     if config.windowed:
-        return tasks * _seen_keys(call) > _LONG_CALL * room
-    places = 2 * room * _waves(call, config, tasks, gpu)
-    return tiles >= _FEWEST_TILES and 2 * room < tasks < _FULL_ROUNDS * places
+        return is_uneven or tasks * most > _LONG_CALL * room
+    return is_uneven and tasks < _FULL_ROUNDS * round_up(tasks, 2 * room)
 
 
 def count_splits(call: SizedCall, config: Specialisation, gpu: Gpu) -> int:
@@ -125,6 +129,15 @@ def _seen_keys(call: SizedCall) -> int:
     if left is None or (right is None and call.spec.top_left):
         return keys
     return min(keys, left + (call.tokens if right is None else right + 1))
+
+
+def _fewest_keys(call: SizedCall) -> int:
+    """Return about how many keys the first query sees."""
+    right, most = call.scalars.window[1], _seen_keys(call)
+    if right is None:
+        return most
+    diagonal = 0 if call.spec.top_left else call.keys - call.tokens
+    return min(max(diagonal + right, 0), most)
 
 
 def schedule(call: SizedCall, config: Specialisation, splits: int, gpu: Gpu) -> Schedule:

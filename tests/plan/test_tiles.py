@@ -21,9 +21,15 @@ from ..support import (
 from ..support.planning import launches_of
 
 
+def config_of(q, k, **options):
+    launches = launches_of(partial(numba_fa.attention, q, k, k, **options), GPUS["sm_90"])
+    (config,) = (x.config for x in launches if x.kernel.__name__ == "attention_forward")
+    return config
+
+
 def tiles_of(q, k, **options):
-    launch = launches_of(partial(numba_fa.attention, q, k, k, **options), GPUS["sm_90"])[0]
-    return launch.config.block_q, launch.config.block_k
+    config = config_of(q, k, **options)
+    return config.block_q, config.block_k
 
 
 @pytest.mark.parametrize(
@@ -34,11 +40,26 @@ def tiles_of(q, k, **options):
         (1, 40, 40, 128, False, (128, 128)),  # nothing is to gain
         (16, 2048, 2048, 64, True, (256, 64)),
         (1, 2048, 2048, 64, True, (128, 128)),
+        (1, 3072, 3072, 64, True, (192, 128)),
     ],
 )
 def test_the_sizes_select_the_tiles(batch, queries, keys, dim, causal, tiles):
     q, k = (np.empty((batch, tokens, 16, dim), bfloat16) for tokens in (queries, keys))
     assert tiles_of(q, k, causal=causal) == tiles
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_mask_mod_on_narrow_heads_gets_tiles_that_skip_more(causal):
+    q = np.empty((16, 4096, 16, 64), bfloat16)
+    assert tiles_of(q, q, causal=causal, mask_mod=lambda b, h, i, j: i - j < 100) == (128, 128)
+
+
+@pytest.mark.gpu
+def test_causal_narrow_heads_in_tiles_of_192_queries():
+    skip_unless_gpu_runs("wgmma")
+    q, k, v = random_qkv(3070, 3070, heads=16, dim=64)
+    assert tiles_of(q, k, causal=True) == (192, 128)
+    check_attention("cuda", q, k, v, causal=True)
 
 
 def test_a_config_keeps_its_tiles():
@@ -81,8 +102,28 @@ def test_a_long_sequence_among_many_short_ones():
 
 def test_causal_tasks_that_fit_in_pairs_are_not_split():
     q = np.empty((10, 2387, 1, 128), bfloat16)
-    launches = launches_of(partial(numba_fa.attention, q, q, q, causal=True), GPUS["sm_90"])
-    assert [x.config.splits_keys for x in launches] == [False]
+    assert not config_of(q, q, causal=True).splits_keys
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "heads", "options", "expected"),
+    [
+        (2379, 2379, 8, {}, "pairs"),  # the partial results would cost more than the idle blocks
+        (8581, 8581, 1, {"causal": True}, "splits"),
+        (4456, 5176, 2, {"causal": True}, "splits"),
+        (3513, 3513, 4, {"causal": True}, "pairs"),  # each block has one task at most
+        (2198, 2198, 8, {"causal": True}, "counter"),
+        (7079, 8164, 8, {"causal": True}, "counter"),
+        (1024, 32768, 56, {"causal": True}, "pairs"),  # its tasks are all about as long
+        (6148, 6148, 4, {"window": (2900, 0)}, "counter"),
+        (8668, 8668, 3, {"window": (1178, 0)}, "pairs"),
+    ],
+)
+def test_how_few_tasks_fill_the_gpu(queries, keys, heads, options, expected):
+    q, k = (np.empty((1, tokens, heads, 128), bfloat16) for tokens in (queries, keys))
+    config = config_of(q, k, **options)
+    assert config.splits_keys == (expected == "splits")
+    assert config.has_uneven_tasks == (expected == "counter")
 
 
 @pytest.mark.parametrize(("tokens", "stages"), [(1024, 2), (4096, 1)])

@@ -56,9 +56,12 @@ class Hopper(Family):
         if _multiplies_float8(problem) and problem.widest <= 128 and _is_plain(problem.features):
             yield Tiles(192, 192, 12) if problem.widest <= 64 else Tiles(128, 256, 8)
         # With narrow heads a softmax takes longer than its products, so more warpgroups must
-        # share the tensor cores. Short blocks of keys waste less on the causal diagonal.
-        if problem.widest <= 64 and not problem.elements.converts:
-            is_long_diagonal = problem.features.causal and not problem.features.packs_heads
+        # share the tensor cores. Short blocks of keys waste less on the causal diagonal. But a
+        # `mask_mod` is usually sparse, and then a task with fewer tokens skips more blocks.
+        features = problem.features
+        is_sparse = features.mask_mod is not None and not features.packs_heads
+        if problem.widest <= 64 and not (problem.elements.converts or is_sparse):
+            is_long_diagonal = features.causal and not features.packs_heads
             yield Tiles(256, 64, 16) if is_long_diagonal else Tiles(192, 128, 12)
         warps = 4 if problem.head_dim_v > WIDEST_SUM else 8  # a second column group makes up 8
         yield from (Tiles(16 * warps, keys, warps) for keys in (128, 96, 64, 32, 16))
@@ -66,6 +69,8 @@ class Hopper(Family):
     def smaller_tiles(self, config: Any) -> Iterator[Tiles]:
         if config.kv_element.bytes != 2 or config.has_uneven_tasks:
             return
+        if config.block_q > 192:
+            yield Tiles(192, 128, 12)
         if config.block_q > 128:
             yield Tiles(128, 128, 8)
         if config.block_q * config.block_k > 128 * 64:
