@@ -31,10 +31,11 @@ from .checks import check_attention
 from .copies import copy_launch, staged, zero_launch
 from .families import FAMILIES
 from .families.family import Problem
-from .key_gradients import QuerySplits, key_sums, query_splits
+from .key_gradients import QuerySplits, heads_to_end_evenly, key_sums, query_splits
 from .params import packing_launches, scoring, sequences
 from .passes import plan_passes
 from .results import lse_shape
+from .splits import room_for
 from .summaries import mask_params
 from .tiles import for_short_sequences
 
@@ -212,16 +213,25 @@ class _Planner:
     def _schedule(self, config: BackwardSpecialisation) -> Schedule:
         call, (held, streamed) = self.call, "kq" if config.transposed else "qk"
         entries, columns, _, _ = self.given[streamed].layout.shape
-        all_kv_heads, section = entries * call.kv_heads, 1
+        # The tasks of a GQA group stream the same keys, but each split streams its own queries.
+        splits, group = (self.splits.total, 1) if config.transposed else (1, call.group)
+        heads, tiles, section = call.kv_heads * splits, self._tiles(held, config.block_q), 1
         if config.varlen:
             columns = call.guess_length(columns, LONGEST_SKEW)
         if config.triangular or config.varlen:
             row_bytes = (config.head_dim + config.head_dim_v) * call.q.layout.item_bytes
             row_bytes += 4 * config.head_dim * config.adds_dq  # the float32 sums of dQ
-            section = section_size(all_kv_heads, columns * row_bytes, self.gpu.l2_bytes)
-        group = self.splits.total if config.transposed else call.group
-        tiles = self._tiles(held, config.block_q)
-        return Schedule(call.kv_heads * group, all_kv_heads * group, section * group, tiles)
+            head_bytes = columns * row_bytes // ceil_div(splits, call.group)
+            wanted = self._section_wish(config, entries * heads * tiles) if config.transposed else 1
+            section = section_size(entries * heads, head_bytes, self.gpu.l2_bytes, wanted)
+        return Schedule(heads * group, entries * heads * group, section * group, tiles)
+
+    def _section_wish(self, config: BackwardSpecialisation, tasks: int) -> int:
+        call, keys = self.call, self.call.k.layout.shape[1]
+        keys = call.guess_length(keys, _TYPICAL_SKEW) if config.varlen else keys
+        tiles = ceil_div(max(keys, 1), config.block_q)
+        task_heads = ceil_div(call.group, self.splits.total)
+        return heads_to_end_evenly(tasks, tiles, task_heads, room_for(config, self.gpu))
 
     def _prepare(self) -> Launch:
         call, main = self.call, self.main
@@ -272,7 +282,7 @@ class _Planner:
         typical = _keys_per_query(call, _TYPICAL_SKEW) * tokens // keys
         longest = _keys_per_query(call, LONGEST_SKEW, is_last=True) * tokens // keys
         tiles = ceil_div(keys, last.block_q) + last.varlen * call.batch // 2
-        return query_splits(call.group, entries * heads * tiles, (typical, longest), last, self.gpu)
+        return query_splits(call, entries * heads * tiles, (typical, longest), last, self.gpu)
 
     def _tiles(self, name: str, rows: int) -> int:
         """Return how many tiles of so many rows cover one head of one entry of an array."""

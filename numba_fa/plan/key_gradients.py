@@ -1,4 +1,4 @@
-"""Splits the queries of each tile of keys across thread blocks, if the tiles leave the GPU idle."""
+"""Splits the queries of each tile of keys across thread blocks, to fill the GPU and to share L2."""
 
 import math
 from typing import NamedTuple
@@ -27,6 +27,15 @@ _FINISH_TIME = 192  # for one more launch
 _PARTS_TIME = 300  # to write and read the parts of as many tasks as the GPU runs at once
 _MOST_SPLITS = 64
 _MOST_WAVES = 6  # the split tasks fill the GPU at most so many times, which bounds their parts
+_UNEVEN_TAIL = 0.25  # uneven tasks leave the GPU idle for about this share of a typical one
+
+# Causal tasks differ in length, so with each head of a GQA group they drift further apart, until
+# they no longer find each other's queries and sums of dQ in L2.
+_HEADS_IN_STEP = 4
+_DRIFT_LOSS = 0.32  # tasks with twice as many heads, or more, take this much longer
+
+_MANY_WAVES = 10  # with more, the end of a call counts for little
+_WIDEST_SECTION = 16  # with more heads at once, too few tasks share each
 
 
 class QuerySplits(NamedTuple):
@@ -39,28 +48,44 @@ class QuerySplits(NamedTuple):
 
 
 def query_splits(
-    group: int, tasks: int, queries: tuple[int, int], config: BackwardSpecialisation, gpu: Gpu
+    call: SizedCall, tasks: int, queries: tuple[int, int], config: BackwardSpecialisation, gpu: Gpu
 ) -> QuerySplits:
     """Return the splits that end soonest.
 
     A typical task and the longest one stream so many `queries` of each head.
     """
-    room = room_for(config, gpu)
+    group, room = call.group, room_for(config, gpu)
+    is_uneven = queries[0] < queries[1]
+    is_triangle = config.triangular and call.q.layout.shape[1] >= call.k.layout.shape[1]
+    in_step = _HEADS_IN_STEP if config.adds_dq and is_triangle else group
 
-    def time(splits: QuerySplits) -> int:
+    def time(splits: QuerySplits) -> float:
         typical, longest = (
             group // splits.heads * round_up(ceil_div(x, splits.steps), config.block_k) + _TASK_TIME
             for x in queries
         )
-        parts = _FINISH_TIME + _PARTS_TIME * tasks * splits.total // room if splits.total > 1 else 0
-        return max(longest, ceil_div(tasks * splits.total, room) * typical) + parts
+        waves = tasks * splits.total / room
+        rounds = waves + _UNEVEN_TAIL if is_uneven else math.ceil(waves)
+        drift = _DRIFT_LOSS * min(max(group / splits.total / in_step - 1, 0), 1)
+        parts = _FINISH_TIME + _PARTS_TIME * waves if splits.total > 1 else 0
+        return max(longest, (rounds + drift * waves) * typical) + parts
 
     steps = ceil_div(group * queries[1], config.block_k)
-    most = min(_MOST_WAVES * room // tasks, steps, _MOST_SPLITS)
+    most = min(max(_MOST_WAVES * room // tasks, ceil_div(group, in_step)), steps, _MOST_SPLITS)
     choices = (QuerySplits(math.gcd(n, group), n // math.gcd(n, group)) for n in range(1, most + 1))
     # A walk that skips blocks cannot take turns with another.
     allowed = (x for x in choices if x.steps == 1 or not config.patterned)
     return min(allowed, key=time, default=QuerySplits())
+
+
+def heads_to_end_evenly(tasks: int, tiles: int, task_heads: int, room: int) -> int:
+    """Return the heads that a section wants, so that the last one's longest tasks start in time.
+
+    A head has so many `tiles` of keys, and each task takes `task_heads` of the queries.
+    """
+    if tasks > _MANY_WAVES * room:
+        return 1
+    return min(ceil_div(2 * room, tiles), _WIDEST_SECTION // ceil_div(task_heads, 2))
 
 
 def key_sums(

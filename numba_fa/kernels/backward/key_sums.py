@@ -1,4 +1,4 @@
-"""Lets several thread blocks share the queries of a tile of keys, if those tiles are too few.
+"""Lets several thread blocks share the queries of a tile of keys.
 
 Each block stores its part of dK and dV unrounded, and a small kernel adds them in a fixed order.
 """

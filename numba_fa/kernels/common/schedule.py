@@ -34,8 +34,11 @@ class Schedule(NamedTuple):
         return batch, head, int32(self.tasks_per_head - 1 - rank)
 
 
-def section_size(heads: int, head_bytes: int, l2_bytes: int) -> int:
-    """Return the heads in a section, if tasks read `head_bytes` of each. This runs on the host."""
+def section_size(heads: int, head_bytes: int, l2_bytes: int, wanted: int = 1) -> int:
+    """Return the heads in a section, if tasks read `head_bytes` of each. This runs on the host.
+
+    A section may have the `wanted` heads even if they do not fit.
+    """
     # Q and O pass through L2 as well. Sections of equal size leave no short one at the end.
-    sections = -(-heads // max(1, l2_bytes // 3 // max(head_bytes, 1)))
+    sections = -(-heads // max(1, wanted, l2_bytes // 3 // max(head_bytes, 1)))
     return -(-heads // sections) if heads else 1

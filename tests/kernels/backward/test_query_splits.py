@@ -1,4 +1,4 @@
-"""With few tiles of keys, several thread blocks share the queries of each."""
+"""With few tiles of keys or a large GQA group, several thread blocks share the queries of each."""
 
 from functools import partial
 
@@ -33,25 +33,63 @@ def splits_eagerly(monkeypatch):
     forget_programs()
 
 
-def splits_of(q, k, **options):
+def launches(q, k, **options):
     lse = np.zeros(q.shape[:-1], np.float32).swapaxes(-1, -2)
     call = partial(numba_fa.attention_backward, q, q, k, k, q, lse, **options)
-    finishes = [x for x in launches_of(call, GPUS["sm_90"]) if "key" in x.kernel.__name__]
+    return launches_of(call, GPUS["sm_90"])
+
+
+def splits_of(q, k, **options):
+    finishes = [x for x in launches(q, k, **options) if "key" in x.kernel.__name__]
     return finishes[0].params.splits if finishes else 1
 
 
 @pytest.mark.parametrize(
     ("batch", "tokens", "heads", "kv_heads", "splits"),
-    [(1, 8192, 32, 1, 4), (1, 4096, 32, 4, 2), (1, 2048, 7, 1, 16), (16, 2048, 32, 8, 1)],
+    [(1, 8192, 32, 1, 8), (1, 4096, 32, 4, 4), (1, 2048, 7, 1, 14), (16, 2048, 32, 8, 1)],
 )
 def test_a_causal_call_is_split_until_it_fills_the_gpu(batch, tokens, heads, kv_heads, splits):
     q, k = (np.empty((batch, tokens, n, 128), bfloat16) for n in (heads, kv_heads))
     assert splits_of(q, k, causal=True) == splits
 
 
+@pytest.mark.parametrize(
+    ("queries", "keys", "group", "options", "splits"),
+    [
+        (4096, 4096, 4, {"causal": True}, 1),
+        (4096, 4096, 7, {"causal": True}, 2),
+        (4096, 4096, 8, {"causal": True}, 2),
+        (4096, 4096, 16, {"causal": True}, 4),
+        (4096, 4096, 8, {}, 1),
+        (4096, 4096, 8, {"causal": True, "deterministic": True}, 1),
+        (4096, 4096, 8, {"window": (64, 0)}, 1),
+        (1024, 16384, 8, {"causal": True}, 1),  # the parts would be larger than dQ's sums
+    ],
+)
+def test_a_full_gpu_splits_only_groups_that_would_drift_apart(
+    queries, keys, group, options, splits
+):
+    q, k = (np.empty((4, n, 8 * x, 128), bfloat16) for n, x in ((queries, group), (keys, 1)))
+    assert splits_of(q, k, **options) == splits
+
+
+@pytest.mark.parametrize(
+    ("batch", "tokens", "heads", "kv_heads", "section"),
+    [
+        (4, 4096, 16, 16, 4),  # these fit in L2
+        (4, 4096, 64, 8, 4),  # and no more do if the groups are split
+        (4, 4359, 2, 2, 8),  # in sections of 3, the last long tasks would start too late
+    ],
+)
+def test_the_heads_of_a_section(batch, tokens, heads, kv_heads, section):
+    q, k = (np.empty((batch, tokens, n, 128), bfloat16) for n in (heads, kv_heads))
+    passes = [x for x in launches(q, k, causal=True) if x.kernel.__name__ == "attention_backward"]
+    assert passes[-1].params.params.tasks.schedule.section_heads == section
+
+
 @pytest.mark.parametrize(("tokens", "sequences", "splits"), [(3000, 10, 8), (200_000, 100, 1)])
 def test_a_small_packed_batch_is_split_for_its_longest_sequence(tokens, sequences, splits):
-    q, k = (np.empty((tokens, heads, 128), bfloat16) for heads in (7, 1))
+    q, k = (np.empty((tokens, heads, 128), bfloat16) for heads in (4, 1))
     starts = int32(np.linspace(0, tokens, sequences + 1))
     assert splits_of(q, k, cu_seqlens_q=starts, cu_seqlens_k=starts, causal=True) == splits
 
