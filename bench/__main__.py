@@ -11,7 +11,7 @@ from pathlib import Path
 import numba_fa
 
 from . import fa3
-from .cases import SUITES
+from .cases import BACKWARD_SUITES, SUITES
 from .elements.cases import CASES
 from .flex.cases import FLEX_CASES
 from .serving.cases import STEPS
@@ -20,7 +20,7 @@ from .serving.cases import STEPS
 # table(results) and, if its results have cells, plot(results, path).
 _SUITES = {
     **dict.fromkeys(SUITES, ("dense", ("dtype", "kernels", "peers"))),
-    "backward": ("backward", ("dtype", "kernels", "peers")),
+    **dict.fromkeys(BACKWARD_SUITES, ("backward", ("dtype", "kernels", "peers"))),
     "large-scores": ("large_scores", ("kernels",)),
     "typical-errors": ("typical_errors", ("kernels", "activations")),
     "memory": ("memory", ("dtype",)),
@@ -92,11 +92,11 @@ def _parse_options() -> argparse.Namespace:
         nargs="?",
         choices=list(_SUITES),
         default="grid",
-        help="the standard grid (default), shapes of real models, peaked scores, the grid's "
-        "backward pass, the memory of training, decoding from a KV cache, a server's steps, "
-        "random calls beside the fastest peer of each, float32, fp8 and wide heads, "
-        "masks and score modifications, the same through flex_attention with the backward pass, "
-        "one rank of a ring, packed "
+        help="the standard grid (default), shapes of real models, peaked scores, the backward pass "
+        "on the grid or on real models, the memory of training, decoding from a KV cache, "
+        "a server's steps, random calls beside the fastest peer of each, float32, fp8 and wide "
+        "heads, masks and score modifications, the same through flex_attention with the backward "
+        "pass, one rank of a ring, packed "
         "sequences of mixed lengths, a Llama model in transformers, the costs besides the kernel, "
         "memory over 100,000 calls, or the errors on ordinary data and at large scores",
     )

@@ -1,4 +1,4 @@
-"""Times the backward pass alone over the grid, beside the peers'."""
+"""Times the backward pass alone over the grid or real models' shapes, beside the peers'."""
 
 import sys
 from argparse import Namespace
@@ -14,7 +14,7 @@ from numba_fa.engine.timing import Repeater, seconds_per_call
 
 from . import dense, report
 from .accuracy import causal, expect_gradients
-from .cases import GRID, Case
+from .cases import BACKWARD_SUITES, Case
 from .contenders import peer_backward, random_inputs, repeater, willing_peers
 from .report import Column, Results
 
@@ -27,7 +27,7 @@ _DETERMINISTIC_COLOURS = {"wgmma": "#1b7837", "mma": "#7fbf7b", "simple": "#d9f0
 def measure(options: Namespace) -> Results:
     """Time each case, leaving out any contender that refuses it or gets it wrong."""
     results: Results = {"cells": [], "refused": [], "wrong": []}
-    for case in tqdm(GRID, unit="case"):
+    for case in tqdm(BACKWARD_SUITES[options.suite], unit="case"):
         inputs = random_inputs(case, options.dtype)
         dout = torch.randn_like(inputs[0])
         calls = _ours(options.kernels, case, dout, inputs)

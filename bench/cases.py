@@ -47,6 +47,23 @@ PEAKED = [case._replace(spread=5.0) for case in GRID if case.seq == 4096]
 
 SUITES = {"grid": GRID, "models": MODELS, "peaked": PEAKED}
 
+# Whole models and their shards under tensor parallelism, at the sizes of a training step.
+TRAINED_MODELS = [
+    Case(4, 4096, 32, 8, 128, True),  # Llama 3 8B
+    Case(4, 4096, 64, 8, 128, True),  # Llama 3 70B
+    Case(4, 8192, 8, 1, 128, True),  # an eighth of it
+    Case(1, 3570, 64, 8, 128, True),
+    Case(4, 4096, 28, 4, 128, True),  # Qwen2.5 7B
+    Case(16, 1024, 28, 4, 128, True),
+    Case(2, 4096, 64, 4, 128, True),  # Qwen3 235B
+    Case(8, 2048, 14, 2, 64, True),  # Qwen2.5 0.5B
+    Case(2, 4359, 4, 4, 128, True),  # an eighth of Llama 2 7B
+    Case(4, 2345, 32, 32, 96, True),  # Phi-3 mini
+    Case(2, 4096, 16, 8, 256, True),  # Gemma 2 9B
+]
+
+BACKWARD_SUITES = {"backward": GRID, "backward-models": TRAINED_MODELS}
+
 # The heads of Llama 3 8B. One query reads `seq` cached tokens.
 DECODING = [Case(batch, 131072 // batch, 32, 8, 128, False) for batch in (1, 4, 8, 16, 32, 64)]
 

@@ -10,7 +10,7 @@ import pytest
 
 import numba_fa
 from bench import __main__ as command
-from bench.cases import SUITES, Case
+from bench.cases import BACKWARD_SUITES, SUITES, Case
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("tqdm")
@@ -46,7 +46,8 @@ def bench(monkeypatch, tmp_path):
     for module in contenders, backward:
         monkeypatch.setattr(module, "seconds_per_call", lambda x, *_: {y: seconds[y] for y in x})
     monkeypatch.setitem(SUITES, "grid", [CASE])
-    monkeypatch.setattr(backward, "GRID", [CASE])
+    for suite in BACKWARD_SUITES:
+        monkeypatch.setitem(BACKWARD_SUITES, suite, [CASE])
     monkeypatch.setattr(command, "find_spec", bool)
     if not find_spec("matplotlib"):
         monkeypatch.setattr(report, "bar_chart", lambda *_: None)
@@ -57,7 +58,7 @@ def bench(monkeypatch, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("suite", ["grid", "backward"])
+@pytest.mark.parametrize("suite", ["grid", "backward", "backward-models"])
 class TestFlashAttention3:
     def test_is_the_fastest_peer(self, bench, suite):
         lines = bench(suite, stand_ins.flash_attention_3())
