@@ -28,16 +28,18 @@ class Expected(NamedTuple):
 
 
 class ExpectedGradients(NamedTuple):
-    """dq, dk and dv of the last sequence's first and last head."""
+    """dq, dk and dv of some heads of the last sequence."""
 
+    samples: list[tuple[slice, ...]]
     exact: list[Any]
     plain: list[Any]  # by autograd on the textbook formula in the inputs' dtype
 
     def fault(self, gradients: Sequence[Any]) -> str | None:
         """Say how they exceed three times the textbook formula's error, if they do."""
-        for name, whole, exact, plain in zip(("dq", "dk", "dv"), gradients, *self, strict=True):
+        names = "dq", "dk", "dv"
+        for name, whole, sample, exact, plain in zip(names, gradients, *self, strict=True):
             largest = exact.abs().max().item()
-            if fault := _fault(whole, _sample_of(whole), exact, plain, 3, largest):
+            if fault := _fault(whole, sample, exact, plain, 3, largest):
                 return f"{name}: {fault}"
         return None
 
@@ -78,12 +80,15 @@ def expect(
 
 
 def expect_gradients(dout: Any, inputs: list[Any], mask_mod: Mod | None) -> ExpectedGradients:
-    """For as many heads of K and V as of Q. dk and dv depend on every row, so heads are sampled."""
-    sample = _sample_of(dout)
-    sampled = dout[sample], [x[sample] for x in inputs], mask_mod
-    return ExpectedGradients(
-        textbook_gradients(*sampled, torch.float64), textbook_gradients(*sampled, dout.dtype)
-    )
+    """dk and dv need every row, so this samples the first and last head, or the last group."""
+    heads, kv_heads = dout.shape[2], inputs[1].shape[2]
+    of_q = of_kv = slice(None, None, max(heads - 1, 1))
+    if heads > kv_heads:
+        of_q, of_kv = slice(-(heads // kv_heads), None), slice(-1, None)
+    samples: list[Any] = [(slice(-1, None), slice(None), x) for x in (of_q, of_kv, of_kv)]
+    sampled = dout[samples[0]], [x[y] for x, y in zip(inputs, samples, strict=True)], mask_mod
+    exact, plain = (textbook_gradients(*sampled, x) for x in (torch.float64, dout.dtype))
+    return ExpectedGradients(samples, exact, plain)
 
 
 def textbook_gradients(dout: Any, inputs: list[Any], mask_mod: Mod | None, dtype: Any) -> list[Any]:
@@ -91,11 +96,6 @@ def textbook_gradients(dout: Any, inputs: list[Any], mask_mod: Mod | None, dtype
     leaves = [x.detach().to(dtype).requires_grad_() for x in inputs]
     out = textbook(leaves, torch.arange(dout.shape[1], device=dout.device), mask_mod, None)
     return list(torch.autograd.grad(out, leaves, dout.to(dtype)))
-
-
-def _sample_of(array: Any) -> tuple[slice, ...]:
-    """The last sequence's first and last head."""
-    return slice(-1, None), slice(None), slice(None, None, max(array.shape[2] - 1, 1))
 
 
 def indices(batch: int, heads: int, rows: Any, keys: int) -> list[Any]:

@@ -31,7 +31,7 @@ _UNEVEN_TAIL = 0.25  # uneven tasks leave the GPU idle for about this share of a
 
 # Causal tasks differ in length, so with each head of a GQA group they drift further apart, until
 # they no longer find each other's queries and sums of dQ in L2.
-_HEADS_IN_STEP = 4
+_HEADS_IN_STEP = 4  # the tasks of a sliding window differ less, and can take twice as many
 _DRIFT_LOSS = 0.32  # tasks with twice as many heads, or more, take this much longer
 
 _MANY_WAVES = 10  # with more, the end of a call counts for little
@@ -55,9 +55,10 @@ def query_splits(
     A typical task and the longest one stream so many `queries` of each head.
     """
     group, room = call.group, room_for(config, gpu)
-    is_uneven = queries[0] < queries[1]
-    is_triangle = config.triangular and call.q.layout.shape[1] >= call.k.layout.shape[1]
-    in_step = _HEADS_IN_STEP if config.adds_dq and is_triangle else group
+    is_uneven, in_step = queries[0] < queries[1], group
+    # With more keys than queries, the parts could outgrow all other scratch memory.
+    if config.adds_dq and config.triangular and call.q.layout.shape[1] >= call.k.layout.shape[1]:
+        in_step = _HEADS_IN_STEP if is_uneven else 2 * _HEADS_IN_STEP
 
     def time(splits: QuerySplits) -> float:
         typical, longest = (

@@ -29,7 +29,8 @@ def bench(monkeypatch, tmp_path):
 
     def inputs(case, dtype):
         torch.manual_seed(0)
-        return list(torch.randn(3, 1, case.seq, case.heads, case.head_dim).bfloat16())
+        heads = case.heads, case.kv_heads, case.kv_heads
+        return [torch.randn(1, case.seq, n, case.head_dim).bfloat16() for n in heads]
 
     def run(suite, fa3, options=("--peers", "FA2", "FA3")):
         words = ["bench", suite, "--kernels", "mma", *options, "--output"]
@@ -46,8 +47,8 @@ def bench(monkeypatch, tmp_path):
     for module in contenders, backward:
         monkeypatch.setattr(module, "seconds_per_call", lambda x, *_: {y: seconds[y] for y in x})
     monkeypatch.setitem(SUITES, "grid", [CASE])
-    for suite in BACKWARD_SUITES:
-        monkeypatch.setitem(BACKWARD_SUITES, suite, [CASE])
+    monkeypatch.setitem(BACKWARD_SUITES, "backward", [CASE])
+    monkeypatch.setitem(BACKWARD_SUITES, "backward-models", [CASE._replace(heads=4)])
     monkeypatch.setattr(command, "find_spec", bool)
     if not find_spec("matplotlib"):
         monkeypatch.setattr(report, "bar_chart", lambda *_: None)
@@ -74,7 +75,8 @@ class TestFlashAttention3:
         fa3.flash_attn_func = refuse
         lines = bench(suite, fa3)
         assert any(x.endswith("2.500 2.500") for x in lines)
-        assert lines[-1] == f"- FA3 refuses {CASE}: not in this build"
+        case = (SUITES | BACKWARD_SUITES)[suite][0]
+        assert lines[-1] == f"- FA3 refuses {case}: not in this build"
 
     def test_is_said_to_be_missing(self, bench, suite):
         assert "FlashAttention-3 is not installed" in bench(suite, None)[-1]

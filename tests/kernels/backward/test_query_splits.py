@@ -62,7 +62,8 @@ def test_a_causal_call_is_split_until_it_fills_the_gpu(batch, tokens, heads, kv_
         (4096, 4096, 16, {"causal": True}, 4),
         (4096, 4096, 8, {}, 1),
         (4096, 4096, 8, {"causal": True, "deterministic": True}, 1),
-        (4096, 4096, 8, {"window": (64, 0)}, 1),
+        (4096, 4096, 8, {"window": (1024, 0)}, 1),
+        (4096, 4096, 16, {"window": (1024, 0)}, 2),
         (1024, 16384, 8, {"causal": True}, 1),  # the parts would be larger than dQ's sums
     ],
 )
