@@ -47,6 +47,8 @@ def _samples(workload: Workload) -> Iterator[Sample]:
             yield sample._replace(num_splits=2)
         if workload.form == "paged":  # the TMA loads these
             yield sample._replace(page_size=2 * MOST_QUERIES)
+    if not workload.queries:  # so many make a mask's transposed summary take one more kernel
+        yield Sample(1, 1, 1, MOST_QUERIES, MOST_QUERIES)
 
 
 def _launches(workload: Workload, sample: Sample, gpu: Gpu) -> Iterator[Launch]:

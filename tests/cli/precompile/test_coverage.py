@@ -133,6 +133,14 @@ def test_calls_of_other_sizes_need_no_other_kernel(chosen, arch, dtype, head_dim
     assert len(used) > 0.7 * len(names)  # or it compiles much that no call needs
 
 
+def test_a_long_masked_backward_pass_needs_no_other_kernel(chosen):
+    names = chosen("--arch sm_90 --dtype bfloat16 --head-dim 128 --features causal,mask --backward")
+    q, k = (empty("bfloat16", 1, tokens, 2, 128) for tokens in (20_000, 1500))
+    arrays, mask = (q, q, k, k, q, empty("float32", 1, 2, 20_000)), empty("bool", 20_000, 1500)
+    call = partial(numba_fa.attention_backward, *arrays, causal=True, mask=mask)
+    assert planned(call, ARCHITECTURES["sm_90"]) <= names
+
+
 def test_many_short_sequences_need_no_other_kernel(chosen):
     names = chosen(
         "--arch 90 --dtype float16 --head-dim 64 --form varlen --features causal dropout --backward"
