@@ -171,10 +171,12 @@ def kernel_names(call):
     return [launch.kernel.__name__ for launch in plan_of(call, H100)[0]]
 
 
-@pytest.mark.parametrize(("tokens", "counts"), [(8192, True), (1024, False)])
-def test_a_long_call_with_a_window_counts_its_tasks(tokens, counts):
+@pytest.mark.parametrize(
+    ("tokens", "left", "counts"), [(8192, 900, True), (1024, 900, True), (1024, 100, False)]
+)
+def test_a_long_or_uneven_call_with_a_window_counts_its_tasks(tokens, left, counts):
     q = described(1, tokens, 32, 128)
-    call = partial(numba_fa.attention, q, q, q, causal=True, window=(900, 0))
+    call = partial(numba_fa.attention, q, q, q, causal=True, window=(left, 0))
     assert kernel_names(call) == ["copy_rows"] * counts + ["attention_forward"]
 
 
