@@ -88,9 +88,17 @@ def test_the_heads_of_a_section(batch, tokens, heads, kv_heads, section):
     assert passes[-1].params.params.tasks.schedule.section_heads == section
 
 
-@pytest.mark.parametrize(("tokens", "sequences", "splits"), [(3000, 10, 8), (200_000, 100, 1)])
-def test_a_small_packed_batch_is_split_for_its_longest_sequence(tokens, sequences, splits):
-    q, k = (np.empty((tokens, heads, 128), bfloat16) for heads in (4, 1))
+@pytest.mark.parametrize(
+    ("tokens", "sequences", "group", "splits"),
+    [
+        (3000, 10, 4, 8),
+        (3000, 10, 7, 14),
+        (200_000, 100, 4, 1),
+        (200_000, 100, 7, 2),  # this one fills the GPU, but its group would drift apart
+    ],
+)
+def test_a_small_packed_batch_is_split_for_its_longest_sequence(tokens, sequences, group, splits):
+    q, k = (np.empty((tokens, heads, 128), bfloat16) for heads in (group, 1))
     starts = int32(np.linspace(0, tokens, sequences + 1))
     assert splits_of(q, k, cu_seqlens_q=starts, cu_seqlens_k=starts, causal=True) == splits
 
