@@ -31,7 +31,7 @@ from .checks import check_attention
 from .copies import copy_launch, staged, zero_launch
 from .families import FAMILIES
 from .families.family import Problem
-from .key_gradients import QuerySplits, heads_to_end_evenly, key_sums, query_splits
+from .key_gradients import QuerySplits, fewest_section_heads, key_sums, query_splits
 from .params import packing_launches, scoring, sequences
 from .passes import plan_passes
 from .results import lse_shape
@@ -222,16 +222,18 @@ class _Planner:
             row_bytes = (config.head_dim + config.head_dim_v) * call.q.layout.item_bytes
             row_bytes += 4 * config.head_dim * config.adds_dq  # the float32 sums of dQ
             head_bytes = columns * row_bytes // ceil_div(splits, call.group)
-            wanted = self._section_wish(config, entries * heads * tiles) if config.transposed else 1
+            wanted = self._fewest_section_heads(config, entries * heads * tiles)
             section = section_size(entries * heads, head_bytes, self.gpu.l2_bytes, wanted)
         return Schedule(heads * group, entries * heads * group, section * group, tiles)
 
-    def _section_wish(self, config: BackwardSpecialisation, tasks: int) -> int:
+    def _fewest_section_heads(self, config: BackwardSpecialisation, tasks: int) -> int:
+        if not config.transposed:
+            return 1
         call, keys = self.call, self.call.k.layout.shape[1]
         keys = call.guess_length(keys, _TYPICAL_SKEW) if config.varlen else keys
         tiles = ceil_div(max(keys, 1), config.block_q)
         task_heads = ceil_div(call.group, self.splits.total)
-        return heads_to_end_evenly(tasks, tiles, task_heads, room_for(config, self.gpu))
+        return fewest_section_heads(tasks, tiles, task_heads, room_for(config, self.gpu))
 
     def _prepare(self) -> Launch:
         call, main = self.call, self.main

@@ -26,7 +26,7 @@ _TASK_TIME = 64  # to start a task and to end it
 _FINISH_TIME = 192  # for one more launch
 _PARTS_TIME = 300  # to write and read the parts of as many tasks as the GPU runs at once
 _MOST_SPLITS = 64
-_MOST_WAVES = 6  # the split tasks fill the GPU at most so many times, which bounds their parts
+_MOST_WAVES = 6  # split tasks fill the GPU at most so many times, unless they would drift apart
 _UNEVEN_TAIL = 0.25  # uneven tasks leave the GPU idle for about this share of a typical one
 
 # Causal tasks differ in length, so with each head of a GQA group they drift further apart, until
@@ -79,10 +79,11 @@ def query_splits(
     return min(allowed, key=time, default=QuerySplits())
 
 
-def heads_to_end_evenly(tasks: int, tiles: int, task_heads: int, room: int) -> int:
-    """Return the heads that a section wants, so that the last one's longest tasks start in time.
+def fewest_section_heads(tasks: int, tiles: int, task_heads: int, room: int) -> int:
+    """Return how many heads a section of the schedule should have, even if they do not fit in L2.
 
-    A head has so many `tiles` of keys, and each task takes `task_heads` of the queries.
+    With fewer, the last section's longest tasks would start late, and end after all the others.
+    Each head has so many `tiles` of keys, and each task takes `task_heads` heads of Q.
     """
     if tasks > _MANY_WAVES * room:
         return 1

@@ -33,7 +33,7 @@ _KEYS_PER_TASK = 128  # starting and ending a task takes as long as so many keys
 _KEYS_PER_PARTIAL_ROW = 5  # writing and merging a row of a split takes as long as so many keys
 _FEWEST_SCORES = 2**17  # a multiprocessor takes some microseconds for these
 _LONG_CALL = 8192  # with so many keys for each thread block, a launch adds about 1% of the time
-_FEWEST_TILES = 3  # if tasks grow over fewer, they differ too little to be worth balancing
+_FEWEST_TILES = 3  # a counter pays only if the tasks get longer over at least so many tiles
 _FULL_ROUNDS = 0.88  # a counter gains nothing if pairs keep this share of the blocks busy
 _MOST_STEPS = 2**29  # the device adds up all tasks' steps in 32 bits
 _MOST_FLAGS = 2**20  # every block that checks pages has a flag for every sequence
@@ -54,14 +54,17 @@ def sharing_pays(call: SizedCall, config: Specialisation, gpu: Gpu) -> bool:
     packed = batch * call.kv_heads * ceil_div(tokens * call.group, config.block_q)
     rows = min(tokens * call.group, config.block_q)
     splits = _even_splits(call, packed, rows, keys, room)
-    time = _waves(call, config, packed * splits, gpu) * (keys / splits + _KEYS_PER_TASK)
+    time = _makespan(call, config, packed * splits, gpu) * (keys / splits + _KEYS_PER_TASK)
     if splits > 1:
         time += _KEYS_PER_PARTIAL_ROW * rows * packed * splits / room
-    return time < _LEAST_GAIN * _waves(call, config, plain, gpu) * (keys + _KEYS_PER_TASK)
+    return time < _LEAST_GAIN * _makespan(call, config, plain, gpu) * (keys + _KEYS_PER_TASK)
 
 
-def _waves(call: SizedCall, config: Specialisation, tasks: int, gpu: Gpu) -> float:
-    """Return the tasks' time in units of the longest. Causal ones pair the short with the long."""
+def _makespan(call: SizedCall, config: Specialisation, tasks: int, gpu: Gpu) -> float:
+    """Return how long the tasks take, in units of the longest one.
+
+    In a causal call, each thread block pairs a long task with a short one.
+    """
     pairs, single = divmod(ceil_div(tasks, room_for(config, gpu)), 2)
     keys = _seen_keys(call)
     is_paired = config.triangular and keys == call.keys > 0
@@ -75,7 +78,7 @@ def quickest_tiles(call: SizedCall, configs: Sequence[Specialisation], gpu: Gpu)
     def scores(config: Specialisation) -> float:
         tasks = call.batch * call.heads * ceil_div(call.tokens, config.block_q)
         length = round_up(keys, config.block_k) + _KEYS_PER_TASK
-        return _waves(call, config, tasks, gpu) * config.block_q * length
+        return _makespan(call, config, tasks, gpu) * config.block_q * length
 
     # Shorter steps are slower, and so pay only where one of them takes all the keys.
     others = [x for x in configs[1:] if x.block_k >= min(keys, _FULL_STEP)]
