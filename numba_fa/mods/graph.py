@@ -5,6 +5,7 @@ errors still point there.
 """
 
 import ast
+import operator
 import sys
 from itertools import count
 from types import CodeType, FrameType
@@ -62,6 +63,11 @@ class Graph:
             with np.errstate(all="ignore"):
                 result = operation(*operands)
             return result.item() if isinstance(result, np.generic | np.ndarray) else result
+        if operation in (operator.lt, operator.le) and _is_distance_and_limit(*operands):
+            # The compiler makes one unsigned comparison of these two, with no absolute value.
+            (x,), limit = operands[0].operands, operands[1]
+            ends = (self.apply(operation, *pair, line=line) for pair in ((-limit, x), (x, limit)))
+            return self.apply(operator.and_, *ends, line=line)
         key = operation, *(x if type(x) is Node else repr(x) for x in operands)
         if key not in self._nodes:
             self._nodes[key] = Node(operation, operands, line or self.line(), len(self._nodes))
@@ -89,6 +95,10 @@ class Graph:
         module = ast.fix_missing_locations(ast.Module([definition], []))
         code = compile(module, self.source.co_filename, "exec").co_consts[0]
         return "function", Code(code), tuple(writer.scope.items()), (), (), ()
+
+
+def _is_distance_and_limit(x: Any, limit: Any) -> bool:
+    return type(limit) is int and x.operation in (abs, operator.abs)
 
 
 def ancestors(roots: Any, known: set[Node]) -> list[Node]:

@@ -125,6 +125,22 @@ def every_dtype():
     return score_mod
 
 
+def every_dividend():
+    near_zero = [-113, -112, -57, -56, -55, -8, -7, -6, -1, 0, 1, 6, 7, 55, 56, 57]
+    i32, i64 = (
+        np.array([*near_zero, *range(x.min, x.min + 8), *range(x.max - 7, x.max + 1)], x.dtype)
+        for x in map(np.iinfo, (np.int32, np.int64))
+    )
+
+    def score_mod(score, batch, head, q, k):
+        x, y = i32[k], i64[k]
+        quotients = x // 7 ^ x // 56, x // (2**24 - 1), y // 7 ^ y // 56, y // (2**40 + 1)
+        remainders = x % 7 ^ x % 56, x % (2**24 - 1), y % 7 ^ y % 56, y % (2**40 + 1)
+        return quotients[q] % 101 + 101 * (remainders[q] % 103)  # small enough for a float32
+
+    return score_mod
+
+
 def every_index():
     rng = np.random.default_rng(0)
     big = rng.standard_normal((2, 5, 64, 4), np.float32).swapaxes(2, 3)[..., ::2]
@@ -187,6 +203,7 @@ CASES = {
     ),
     "dtypes": (every_dtype(), "score_mod", np.float32),
     "dtypes in float64": (every_dtype(), "score_mod", np.float64),
+    "dividends": (every_dividend(), "score_mod", np.float32),
     "indices": (every_index(), "score_mod", np.float32),
     "mask": (documents(), "mask_mod", np.float32),
 }

@@ -54,6 +54,7 @@ def test_float32_stays_float32(case):
         (lambda s, b, h, q, k: s / (1 + TEMPERATURE), "score_mod", 5, 16),
         (lambda s, b, h, q, k: s + TABLE[h, q - k], "score_mod", 11, 32),
         (lambda b, h, q, k: DOCUMENT[b, q] == DOCUMENT[b, k], "mask_mod", 11, 17),
+        (lambda b, h, q, k: (k - q) // 56 < (k - q) % 56, "mask_mod", 9, 0),
     ],
 )
 def test_the_usual_ones_are_short(function, name, instructions, loads):

@@ -122,6 +122,28 @@ def test_they_compile_and_stay_in_float32(function):
         assert not any(name.startswith(("DADD", "DMUL", "DFMA")) for name in found)
 
 
+def distances(s, b, h, q, k):
+    d = 5 * q - k
+    whole = (d.abs() <= 6) * 1 + (d.abs() < 6) * 2 + (abs(d) <= 0) * 4 + (d.abs() < -2) * 8
+    return (whole + (s.abs() < 1) * 16).float()
+
+
+def test_a_limit_on_a_distance_includes_the_right_ends():
+    plain = as_plain(distances)
+    for s in -1.0, -0.5, 1.0, math.nan:
+        for q, k in np.ndindex(QUERIES, KEYS):
+            expected = distances(torch.tensor(s), *torch.tensor([BATCH, HEAD, q, k]))
+            assert plain(s, BATCH, HEAD, q, k) == expected
+
+
+@pytest.mark.compiler
+def test_a_limit_on_a_distance_is_as_short_as_a_range_check():
+    near = as_plain(lambda s, b, h, q, k: torch.where((q - k).abs() <= 6, s, 0))
+    between = as_plain(lambda s, b, h, q, k: torch.where((q - k >= -6) & (q - k <= 6), s, 0))
+    first, second = (opcodes(configure(x, keys_each=16)[0]).total() for x in (near, between))
+    assert first <= second
+
+
 def test_a_new_float_or_shape_gives_the_same_code():
     def traced(temperature, table):
         def score_mod(s, b, h, q, k):

@@ -94,16 +94,25 @@ def _floor_divide(function: Any, real: Any, a: Any, b: Any) -> Plan:
     kind, divisor = common(real, a, b), getattr(b, "literal_value", 0)
 
     def generate(context: Any, builder: Any, x: Any, y: Any) -> Any:
-        if kind == real or divisor <= 0 or divisor & (divisor - 1):
+        if kind == real or divisor <= 0:
             return context.get_function(function, kind(kind, kind))(builder, (x, y))
-        if function is operator.mod:
-            return builder.and_(x, x.type(divisor - 1))
-        return builder.ashr(x, x.type(divisor.bit_length() - 1))
+        return _divmod_by(builder, x, divisor)[function is operator.mod]
 
     def fails(builder: Any, x: Any, y: Any) -> Any:
         return _compare(builder, "==", y, y.type(0))
 
     return Plan(kind, [kind] * 2, generate, None if kind == real else fails)
+
+
+def _divmod_by(builder: Any, x: Any, divisor: int) -> tuple[Any, Any]:
+    """Divide an integer by a positive constant. Numba's signed division takes twice the work."""
+    if divisor.bit_count() == 1:
+        shift = x.type(divisor.bit_length() - 1)
+        return builder.ashr(x, shift), builder.and_(x, x.type(divisor - 1))
+    # For a negative x, x // d is ~(~x // d). So one unsigned division serves both signs.
+    sign, y = builder.ashr(x, x.type(x.type.width - 1)), x.type(divisor)
+    quotient = builder.xor(builder.udiv(builder.xor(x, sign), y), sign)
+    return quotient, builder.sub(x, builder.mul(quotient, y))
 
 
 def _bitwise(instruction: str, real: Any, a: Any, b: Any) -> Plan:
