@@ -98,7 +98,7 @@ class Graph:
 
 
 def _is_distance_and_limit(x: Any, limit: Any) -> bool:
-    return type(limit) is int and x.operation in (abs, operator.abs)
+    return type(limit) is int and 0 <= limit < 2**63 and x.operation in (abs, operator.abs)
 
 
 def ancestors(roots: Any, known: set[Node]) -> list[Node]:

@@ -99,6 +99,22 @@ def test_attn_gyms_masks(name, attend):
     assert_trains_alike(found, formula(*inputs, visible=create_mask(mask_mod, *sizes)), inputs)
 
 
+@simulated
+@pytest.mark.parametrize("name", ["causal", "vsa"])
+def test_attn_gyms_block_masks(name, attend):
+    gym, inputs = pytest.importorskip(f"attn_gym.masks.{name}"), leaves()
+    if name == "causal":
+        mask_mod = gym.causal_mask
+        block_mask = gym.create_causal_block_mask_fast(None, None, TOKENS, TOKENS, "cpu", 4)
+    else:  # its lists choose the blocks, and its own function only hides their padding
+        choice = torch.rand(1, 2, 4, 4).topk(2).indices, 4
+        sizes = torch.tensor([4, 2, 3, 4])
+        mask_mod = gym.generate_vsa_mask_mod(*choice, sizes)
+        block_mask = gym.create_vsa_block_mask(*choice, 4, sizes)
+    expected = formula(*inputs, visible=create_mask(mask_mod, 1, 2, TOKENS, TOKENS, "cpu"))
+    assert_trains_alike(attend(*inputs, block_mask=block_mask), expected, inputs)
+
+
 def integers(high, *more):
     return torch.randint(high, (1, TOKENS, TOKENS, *more))
 

@@ -144,6 +144,12 @@ def test_a_limit_on_a_distance_is_as_short_as_a_range_check():
     assert first <= second
 
 
+@pytest.mark.compiler
+def test_the_lowest_limit_on_a_distance_compiles():
+    plain = as_plain(lambda s, b, h, q, k: torch.where((q - k).abs() <= -(2**63), 0, s))
+    assert opcodes(configure(plain, change=derivative_of)[0])
+
+
 def test_a_new_float_or_shape_gives_the_same_code():
     def traced(temperature, table):
         def score_mod(s, b, h, q, k):
