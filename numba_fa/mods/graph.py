@@ -98,6 +98,7 @@ class Graph:
 
 
 def _is_distance_and_limit(x: Any, limit: Any) -> bool:
+    """Return whether `x` is an absolute value, and `limit` an int64 constant of 0 or more."""
     return type(limit) is int and 0 <= limit < 2**63 and x.operation in (abs, operator.abs)
 
 

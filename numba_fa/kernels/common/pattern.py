@@ -96,12 +96,12 @@ def _aligned_key(config: Specialisation, first_key: int, n: int, c: int) -> int:
     """Return a score's key, in a form that shows the compiler which keys share their high bits.
 
     It then computes a term such as `blocks[k_index // 128]` only once for each run of such keys.
-    It also sees that no key is negative, which makes a division shorter.
+    Clearing the sign bit shows it that no key is negative, which makes a division shorter.
     """
     run = config.known_alignment
     if config.known_alignment < 8:
         return int32(first_key + column_of(n, c))
-    start = int32(int32(first_key + 8 * n // run * run) & 2**31 - run)
+    start = int32(int32(first_key + 8 * n // run * run) & (2**31 - run))
     return int32(start | int32(int32(column_of(n % (run // 8), c)) & run - 1))
 
 

@@ -96,7 +96,8 @@ def _floor_divide(function: Any, real: Any, a: Any, b: Any) -> Plan:
     def generate(context: Any, builder: Any, x: Any, y: Any) -> Any:
         if kind == real or divisor <= 0:
             return context.get_function(function, kind(kind, kind))(builder, (x, y))
-        return _divmod_by(builder, x, divisor)[function is operator.mod]
+        quotient, remainder = _divmod_by(builder, x, divisor)
+        return remainder if function is operator.mod else quotient
 
     def fails(builder: Any, x: Any, y: Any) -> Any:
         return _compare(builder, "==", y, y.type(0))
