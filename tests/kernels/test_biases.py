@@ -126,11 +126,14 @@ def test_alibi_where_both_products_have_one_shape(backend, block_q, size):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
-def test_a_bias_gives_the_same_bits_whether_or_not_it_is_read_in_pairs(backend, kernel, dtype):
-    arrays, wide = random_qkv(3, 37, dim=8), random_floats(3, 40, dtype=dtype)
-    odd = np.empty((3, 39), dtype)[:, 1:38]
-    odd[:] = wide[:, :37]
+@pytest.mark.parametrize("keys", [37, 38])
+def test_a_bias_gives_the_same_bits_whether_or_not_it_is_read_in_pairs(
+    backend, kernel, dtype, keys
+):
+    arrays, even = random_qkv(3, keys, dim=8), random_floats(3, 38, dtype=dtype)[:, :keys]
+    odd = np.empty((3, 39), dtype)[:, 1 : keys + 1]
+    odd[:] = even
     for window in None, (31, None):  # this one's first block starts at an odd key
         how = {"window": window, "config": small_config(kernel)}
-        out, _ = check_attention(backend, *arrays, bias=wide[:, :37], **how)
+        out, _ = check_attention(backend, *arrays, bias=even, **how)
         assert_same_bits(attend(backend, *arrays, bias=odd, **how), out)

@@ -1,4 +1,4 @@
-"""The soft cap's tanh, on both sides of where its polynomial ends."""
+"""The soft cap's tanh, on both sides of where its formula changes."""
 
 import numpy as np
 import pytest
@@ -18,7 +18,7 @@ def capped(backend, kernel, scores):
 
 @pytest.mark.parametrize("kernel", ["simple", "mma", "wgmma"])
 def test_capped_scores_have_float32s_accuracy(backend, kernel):
-    sizes = np.concatenate([np.linspace(8, 24, 48), np.geomspace(24, 60_000, 16)])
+    sizes = np.r_[np.geomspace(1e-3, 8, 16), np.linspace(8, 32, 72), np.geomspace(32, 60_000, 16)]
     scores = (sizes * np.resize([1, -1], len(sizes))).astype(np.float16)
     expected = CAP * np.tanh(scores.astype(np.float64) / CAP)
     np.testing.assert_allclose(capped(backend, kernel, scores), expected, rtol=2**-21)

@@ -19,10 +19,13 @@ class Bias(NamedTuple):
     def add(self, config: Any, scores: Registers, factor: Real, task: Task, corner: Corner) -> None:
         """Replace each score by score * factor + bias. Both paths must round that alike."""
         first_query, first_key = corner
-        is_whole = task.has_all_keys(config, corner)
-        if not config.transposed and (self.has_pairs != 0) & is_whole & (first_key % 2 == 0):
-            self._add_pairs(config, scores, factor, task, corner)
-            return
+        if not config.transposed and (self.has_pairs != 0) & (first_key % 2 == 0):
+            if task.has_all_keys(config, corner):
+                self._add_pairs(config, scores, factor, task, corner, True)
+                return
+            if task.sequence.end_key % 2 == 0:
+                self._add_pairs(config, scores, factor, task, corner, False)
+                return
         if config.transposed and (self.has_pairs != 0) & task.has_all_scores(config, corner):
             self._add_transposed(config, scores, factor, task, corner)
             return
@@ -47,16 +50,25 @@ class Bias(NamedTuple):
             scores[at] = pinned(fma(scores[at], factor, bias))
 
     def _add_pairs(
-        self, config: Any, scores: Registers, factor: Real, task: Task, corner: Corner
+        self,
+        config: Any,
+        scores: Registers,
+        factor: Real,
+        task: Task,
+        corner: Corner,
+        is_whole: bool,
     ) -> None:
-        """This takes half the loads, and one address for each row."""
+        """This takes half the loads. Keys past the end get the last pair's values."""
+        key = int32(corner[1] + column_of(0, 0))
+        last = int32(task.sequence.end_key - 2 - key)
         for m in unroll(range(scores.shape[0])):
             for r in unroll(range(2)):
                 head, token = task.head_and_token(config, corner[0] + row_of(m, r))
                 row = reinterpret(self.table.at(task.batch, head, token, 0), config.bias.storage)
-                first = ptr(row, corner[1] + column_of(0, 0))
+                first = ptr(row, key)
                 for n in unroll(range(scores.shape[1])):
-                    pair = load_vector(ptr(first, 8 * n), 2)
+                    offset = 8 * n if is_whole else min(int32(8 * n), last)
+                    pair = load_vector(ptr(first, offset), 2)
                     for c in range(2):
                         bias = config.real(config.bias.widen(pair[c]))
                         scores[m, n, r, c] = fma(scores[m, n, r, c], factor, bias)

@@ -227,13 +227,18 @@ def check_and_rank(config: PackingConfig, work: PackingCheck) -> None:
 
 @device
 def _rank(packing: Packing, batch: int) -> None:
-    """Rank a sequence above the shorter ones of its run, and above earlier ones of its length."""
+    """Rank a sequence above the shorter ones of its run, and above earlier ones of its length.
+
+    All other kernels wait for this loop, so it stays in 32 bits. Any order would be a right one.
+    """
     first = int32(batch // _RANKED_TOGETHER * _RANKED_TOGETHER)
-    own = int(packing.extent(batch)[_Q + 1]) + int(packing.extent(batch)[_K + 1])
-    rank, q_start, k_start = first, int(packing.extent(first)[_Q]), int(packing.extent(first)[_K])
-    for other in range(first, int32(min(first + _RANKED_TOGETHER, packing.batch_size + 1))):
-        tokens, keys = int(packing.extent(other)[_Q + 1]), int(packing.extent(other)[_K + 1])
-        if tokens + keys < own + (other < batch):
+    own = int32(int(packing.extent(batch)[_Q + 1]) + int(packing.extent(batch)[_K + 1]))
+    words, rank = packing.extent(first), first
+    q_start, k_start = int32(int(words[_Q])), int32(int(words[_K]))
+    for other in range(int32(min(_RANKED_TOGETHER, packing.batch_size + 1 - first))):
+        tokens, keys = int32(int(words[_Q + 1])), int32(int(words[_K + 1]))
+        length, words = int32(tokens + keys), ptr(words, EXTENT_WORDS)
+        if (length < own) | ((length == own) & (other < int32(batch - first))):
             rank, q_start, k_start = int32(rank + 1), int32(q_start + tokens), int32(k_start + keys)
     words = packing.extent(rank)
     words[_RANKED], words[_RANKED_Q], words[_RANKED_K] = batch, q_start, k_start

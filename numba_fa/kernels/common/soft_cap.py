@@ -1,6 +1,6 @@
 """Computes the soft cap's tanh to float32's accuracy. `tanh.approx` would keep only 11 bits.
 
-Most scores are far below their cap, and for those a short polynomial is enough.
+Most scores are far below their cap, and for those a short rational function is enough.
 """
 
 import numpy as np
@@ -12,11 +12,10 @@ from ...language.types import Float32, Real, Registers
 from ...spec.specialisation import Specialisation
 from .fragments import index_of
 
-# Below `_SMALL`, x + x^3 (c0 + c1 x^2 + ...) is a minimax fit with a relative error under 5e-9.
-_SMALL = np.float32(0.6)
-_C0, _C1, _C2, _C3, _C4 = np.array(
-    [-0.333333, 0.13331924, -0.05378382, 0.020795932, -0.0058951075], np.float32
-)
+# Below `_SMALL`, x (a + b v + c / v) with v = x^2 + d is a fit with a relative error under 2e-8.
+# The last term is tanh's nearest pair of poles. No terms cancel, so roundings do not grow.
+_SMALL = np.float32(0.75)
+_A, _B, _C, _D = np.array([0.1945725, -0.0037564216, 2.0139759, 2.4720054], np.float32)
 _TWO, _TWO_LOG2_E = np.float32(2), np.float32(2 / np.log(2))
 
 
@@ -28,12 +27,12 @@ def replace_by_tanh(config: Specialisation, scores: Registers, factor: Real) -> 
             scores[index_of(scores, i)] = tanh(scores[index_of(scores, i)] * factor)
     elif any_lane(not abs(_largest(scores) * factor) < _SMALL):
         for i in unroll(range(scores.size)):
-            score = scores[index_of(scores, i)]
-            small, large = _small_tanh(score, factor), _large_tanh(score * factor)
-            scores[index_of(scores, i)] = small if abs(score * factor) < _SMALL else large
+            x = scores[index_of(scores, i)] * factor
+            small, large = _small_tanh(x), _large_tanh(x)
+            scores[index_of(scores, i)] = small if abs(x) < _SMALL else large
     else:
         for i in unroll(range(scores.size)):
-            scores[index_of(scores, i)] = pinned(_small_tanh(scores[index_of(scores, i)], factor))
+            scores[index_of(scores, i)] = pinned(_small_tanh(scores[index_of(scores, i)] * factor))
 
 
 @device
@@ -46,11 +45,9 @@ def _largest(scores: Registers) -> Float32:
 
 
 @device
-def _small_tanh(score: Float32, factor: Float32) -> Float32:
-    """Return tanh(score * factor). The leading term is not rounded before the sum is."""
-    x = score * factor
-    u = x * x
-    return fma(score, factor, x * u * fma(fma(fma(fma(_C4, u, _C3), u, _C2), u, _C1), u, _C0))
+def _small_tanh(x: Float32) -> Float32:
+    v = fma(x, x, _D)
+    return x * fma(_C, reciprocal(v), fma(_B, v, _A))
 
 
 @device
