@@ -59,7 +59,7 @@ def kernel(request):
 def adds_dq(monkeypatch):
     """Make even short sequences add up dQ atomically, unless the call is deterministic."""
     for family in FAMILIES.values():
-        monkeypatch.setattr(family, "fewest_blocks_to_add", 0)
+        monkeypatch.setattr(family, "fewest_keys_to_add", lambda *_: 0)
     forget_programs()
     yield
     forget_programs()

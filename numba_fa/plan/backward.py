@@ -29,18 +29,19 @@ from .buffers import LONGEST_SKEW, SizedCall, ceil_div, check_blocks, task_count
 from .capture_gradients import backward_features, capture_sums
 from .checks import check_attention
 from .copies import copy_launch, staged, zero_launch
+from .estimates import room_for
 from .families import FAMILIES
 from .families.family import Problem
 from .key_gradients import QuerySplits, fewest_section_heads, key_sums, query_splits
 from .params import packing_launches, scoring, sequences
 from .passes import plan_passes
 from .results import lse_shape
-from .splits import room_for
 from .summaries import mask_params
 from .tiles import for_short_sequences
 
 _LOADED, _GRADIENTS = ("q", "k", "v", "dout"), ("dq", "dk", "dv")
 _TYPICAL_SKEW = 2  # a typical task's sequence is about so many times as long as the mean
+_FEW_WAVES = 2  # a call has few tasks if its tiles of queries fill the GPU at most so many times
 
 
 def check_backward(spec: Spec, scalars: Scalars, layouts: Sequence[Layout]) -> SizedCall:
@@ -61,10 +62,13 @@ def _choose_passes(call: SizedCall, gpu: Gpu) -> tuple[BackwardSpecialisation, .
     spec, dims = for_short_sequences(call, gpu), (call.head_dim, call.head_dim_v)
     is_short = spec is not call.spec
     passes = _passes(spec, gpu, dims, not (spec.deterministic or is_short))
-    last = passes[-1]
-    fewest_keys = FAMILIES[last.kernel].fewest_blocks_to_add * passes[last.follows_gate].block_q
-    fewest_keys //= 1 + (last.dropout or last.scales_first)  # two passes would do that work twice
-    if last.follows_gate and _keys_per_query(call, _TYPICAL_SKEW) < fewest_keys:
+    if not passes[-1].follows_gate:
+        return passes
+    adder, (entries, tokens, heads, _) = passes[1], call.q.layout.shape
+    has_few_tasks = entries * tokens * heads <= _FEW_WAVES * adder.block_q * gpu.multiprocessors
+    fewest_keys = FAMILIES[adder.kernel].fewest_keys_to_add(adder, has_few_tasks)
+    fewest_keys //= 3 if adder.dropout else 2 if adder.score_mod else 1  # two passes repeat these
+    if _keys_per_query(call, _TYPICAL_SKEW) < fewest_keys:
         return _passes(spec, gpu, dims, False)
     return passes
 

@@ -19,19 +19,12 @@ from ..spec.layout import Layout
 from ..spec.specialisation import WIDEST_SUM, Specialisation
 from .buffers import SizedCall, check_blocks
 from .copies import append_launch, copy_launch, staged
+from .estimates import Choice, Estimates
 from .families import FAMILIES
 from .families.family import Problem
 from .merge import merge_config, merge_splits_launch
 from .params import packing_launches, rotary, scoring, sequences
-from .splits import (
-    balancing_pays,
-    count_splits,
-    partials,
-    quickest_tiles,
-    schedule,
-    sharing_pays,
-    task_list,
-)
+from .splits import count_splits, partials, schedule, task_list
 from .summaries import mask_params
 from .tiles import for_short_sequences, obstacle_to, specialise
 
@@ -39,6 +32,8 @@ FEW_TOKENS = 16
 """With no more queries in a sequence than this, a call counts as decoding."""
 
 _FEW_ROWS = 16, 64  # the kernel for decoding depends only on which of these a GQA group fits
+# Another kernel has to be compiled, so it must save so many microseconds and this share besides.
+_LEAST_GAIN, _LEAST_SHARE = 0.7, 0.02
 
 
 def plan_forward(call: SizedCall, gpu: Gpu) -> list[Launch]:
@@ -110,19 +105,31 @@ def with_v_in_k(spec: Spec, layouts: Sequence[Layout]) -> Spec:
     return replace(spec, features=replace(spec.features, shares_kv=True))
 
 
-def choose_config(call: SizedCall, gpu: Gpu) -> tuple[Specialisation, int]:
-    """Return the kernel's config, and `count_splits`."""
+def choose_config(call: SizedCall, gpu: Gpu) -> Choice:
+    """Return the kernel's config, and the splits of a tile's keys: for listed tasks, the most."""
     features, rows = call.spec.features, _decoding_rows(call, _likely_tokens(call))
     config = _config_for_arrays(call, gpu, rows, shares=rows > 0 or features.cached)
-    if not (config.splits_keys or features.dropout) and sharing_pays(call, config, gpu):
-        config = _config_for_arrays(call, gpu, rows, shares=True)
-    if len(configs := tilings(call.spec, config)) > 1:
-        config = quickest_tiles(call, configs, gpu)
-    if config is configs[0] and balancing_pays(call, config, gpu):
+    if not config.splits_keys:
+        config, splits = _quickest(call, config, gpu)
+        if not config.lists_tasks:
+            return Choice(config, splits)
+    return Choice(config, count_splits(call, config, gpu))
+
+
+def _quickest(call: SizedCall, config: Specialisation, gpu: Gpu) -> Choice:
+    """Return the usual config, unless smaller tiles, packed heads or splits would end sooner."""
+    estimates, others = Estimates(call, gpu), [Choice(x) for x in tilings(call.spec, config)[1:]]
+    if not config.dropout:
+        shared = estimates.splits_to_try(_config_for_arrays(call, gpu, 0, shares=True))
+        others += (x for x in shared if x.splits > 1 or call.group > 1)
+    if estimates.balancing_pays(config):
         balanced = FAMILIES[config.kernel].for_uneven_tasks(config)
         if not obstacle_to(balanced, gpu):  # a counter leaves the consumers fewer registers
             config = balanced
-    return config, count_splits(call, config, gpu)
+    usual = Choice(config)
+    times = {x: estimates.microseconds(x) for x in (usual, *others)}
+    times[usual] -= _LEAST_GAIN + _LEAST_SHARE * times[usual]
+    return min(times, key=times.__getitem__)
 
 
 @lru_cache(maxsize=1024)

@@ -19,7 +19,7 @@ from ..spec.launch import Launch
 from ..spec.specialisation import round_up
 from .buffers import Buffer, SizedCall, ceil_div, check_blocks
 from .copies import zero_launch
-from .splits import room_for
+from .estimates import room_for
 
 # These times are in units of what a task spends on one query.
 _TASK_TIME = 64  # to start a task and to end it

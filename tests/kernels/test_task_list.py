@@ -180,7 +180,7 @@ def test_a_long_or_uneven_call_with_a_window_counts_its_tasks(tokens, left, coun
     assert kernel_names(call) == ["copy_rows"] * counts + ["attention_forward"]
 
 
-def test_no_launch_clears_the_backward_passes_counter():
+def test_no_launch_clears_the_backward_passes_counter(adds_dq):
     q, lse = described(16, 1024, 16, 128), described(16, 16, 1024, dtype=np.float32)
     call = partial(numba_fa.attention_backward, q, q, q, q, q, lse, causal=True)
     assert kernel_names(call) == ["prepare", *["attention_backward"] * 2, "finish_dq"]

@@ -13,7 +13,7 @@ from numba_fa.engine.program import forget_programs
 from numba_fa.kernels.hopper import wgmma_products
 from numba_fa.kernels.hopper.task_slots import TaskSlots
 from numba_fa.language.threads import thread_index
-from numba_fa.plan import forward, splits
+from numba_fa.plan import estimates
 from numba_fa.spec.gpu import ARCHITECTURES
 
 from ..support import assert_accurate, assert_same_bits, attend, bfloat16, random_qkv, small_config
@@ -107,8 +107,8 @@ def test_a_counter_of_tasks_gives_the_same_bits_as_pairs(backend, monkeypatch, h
     tokens, heads, dim, gpu = 4096, 33 if has_window else 11, 128, ARCHITECTURES["sm_90"]
     if backend == "simulator":
         tokens, heads, dim, gpu = 100, 5, 72, gpu._replace(multiprocessors=2)
-        monkeypatch.setattr(splits, "_LONG_CALL", 0)
-        monkeypatch.setattr(splits, "_FEWEST_TILES", 0)
+        monkeypatch.setattr(estimates, "_LONG_CALL", 0)
+        monkeypatch.setattr(estimates, "_FEWEST_TILES", 0)
     q, k, v = random_qkv(tokens, tokens, heads=heads, dim=dim)
     options = {"causal": True, "window": (tokens * 2 // 3, 0) if has_window else None}
     call = partial(numba_fa.attention, q, k, v, **options)
@@ -118,7 +118,7 @@ def test_a_counter_of_tasks_gives_the_same_bits_as_pairs(backend, monkeypatch, h
 
     from_counter = attend(backend, q, k, v, **options)
     with monkeypatch.context() as patch:
-        patch.setattr(forward, "balancing_pays", lambda *_: False)
+        patch.setattr(estimates.Estimates, "balancing_pays", lambda *_: False)
         forget_programs()
         assert_same_bits(from_counter, attend(backend, q, k, v, **options))
     forget_programs()

@@ -126,6 +126,51 @@ def test_how_few_tasks_fill_the_gpu(queries, keys, heads, options, expected):
     assert config.has_uneven_tasks == (expected == "counter")
 
 
+def test_causal_tasks_are_split_if_the_longest_would_end_last():
+    q = np.empty((2, 8192, 1, 256), bfloat16)
+    assert config_of(q, q, causal=True).splits_keys
+    assert not config_of(q, q).splits_keys
+
+
+def test_odd_sections_leave_no_block_without_a_task():
+    q, k = np.empty((6, 668, 4, 256), bfloat16), np.empty((6, 12789, 2, 256), bfloat16)
+    (launch,) = launches_of(partial(numba_fa.attention, q, k, k, causal=True), GPUS["sm_90"])
+    assert launch.params.params.schedule.tasks() == launch.blocks
+    assert launch.params.scheduler.rounds == 1
+
+
+@pytest.mark.parametrize(("dim", "has_counter"), [(128, False), (256, True)])
+def test_short_causal_pairs_must_fit_in_l2(dim, has_counter):
+    q = np.empty((44, 413, 12, dim), bfloat16)
+    assert config_of(q, q, causal=True).has_uneven_tasks == has_counter
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("batch", "queries", "keys", "heads", "kv_heads"),
+    [(1, 2900, 2900, 1, 1), (6, 668, 5000, 4, 2), (12, 300, 300, 12, 12)],
+)
+def test_each_way_to_fill_the_gpu_with_causal_tasks(batch, queries, keys, heads, kv_heads):
+    arrays = random_qkv(queries, keys, batch=batch, heads=heads, kv_heads=kv_heads, dim=256)
+    check_attention("cuda", *arrays, causal=True)
+
+
+@pytest.mark.parametrize(
+    ("batch", "tokens", "dim", "options", "adds_dq"),
+    [
+        (16, 1024, 128, {}, False),
+        (16, 2048, 128, {}, True),
+        (16, 1024, 64, {}, True),
+        (1, 1024, 128, {}, True),
+        (16, 1024, 128, {"dropout": 0.1, "seed": 0}, True),
+    ],
+)
+def test_the_sizes_decide_whether_dq_is_added_up(batch, tokens, dim, options, adds_dq):
+    q, lse = np.empty((batch, tokens, 16, dim), bfloat16), np.empty((batch, 16, tokens), np.float32)
+    call = partial(numba_fa.attention_backward, q, q, q, q, q, lse, causal=True, **options)
+    assert (launches_of(call, GPUS["sm_90"])[-1].kernel.__name__ == "finish_dq") == adds_dq
+
+
 @pytest.mark.parametrize(("tokens", "stages"), [(1024, 2), (4096, 1)])
 def test_short_backward_tasks_load_the_next_keys_early(tokens, stages):
     q, lse = np.empty((8, tokens, 16, 128), bfloat16), np.empty((8, 16, tokens), np.float32)

@@ -21,7 +21,7 @@ _KEYS = 16, 2048, 2 * MOST_QUERIES
 _BATCH_HEADS_AND_KV_HEADS = (
     *((1, group, 1) for group in (1, 4, 16, 32, 128)),
     (4096, 8, 8),
-    (64, 8, 2),
+    (1024, 32, 2),
 )
 
 

@@ -8,6 +8,7 @@ from ...kernels.ampere.forward_mma import attention_forward
 from ...spec.ampere import AmpereBackward, AmpereSpecialisation
 from ...spec.element import Elements
 from ...spec.gpu import Gpu
+from ...spec.specialisation import Specialisation
 from .family import Family, Problem, Tiles, decoding_tiles
 
 
@@ -17,11 +18,13 @@ class Ampere(Family):
     forward_config, backward_config = AmpereSpecialisation, AmpereBackward
     searched_tiles = (64, 128, 256), (32, 48, 64, 128), (4, 8)
     backward_plans = ("qkv",), ("qk", "v"), ("q", "kv"), ("q", "k", "v")
-    fewest_blocks_to_add = 2
 
     def why_not(self, gpu: Gpu, elements: Elements) -> str | None:
         too_old = f"needs sm_80 or later, and the GPU is {gpu}" if gpu.capability < (8, 0) else None
         return super().why_not(gpu, elements) or too_old
+
+    def fewest_keys_to_add(self, config: Specialisation, has_few_tasks: bool) -> int:
+        return 2 * config.block_q
 
     def forward_tiles(self, problem: Problem) -> Iterator[Tiles]:
         widest, rows = problem.widest, problem.packed_rows

@@ -56,6 +56,7 @@ class Family:
 
     alignment = 16  # of rows in global memory, in bytes, unless an element is wider
     is_fast = True  # whether it can ever beat another family that also runs
+    relative_time = 2  # a forward step takes about so many times as long as one of "wgmma"
     searched_tiles: tuple[tuple[int, ...], ...]  # `autotune` tries these values of `Tiles`' fields
 
     backward_plans: tuple[tuple[str, ...], ...]
@@ -63,7 +64,6 @@ class Family:
 
     "q" alone is the query pass. The others are transposed, and add up any dQ atomically.
     """
-    fewest_blocks_to_add = 0  # if fewer add to a query's dQ, a pass of its own is faster
 
     # The simulator takes about two minutes for so many multiply-adds, and a score costs as much as
     # so many of them, however narrow the heads are.
@@ -132,6 +132,10 @@ class Family:
             and math.gcd(misalignment, batch, token, head) % max(self.alignment, item_bytes) == 0
             and abs(token) < 2**31 * item_bytes
         )
+
+    def fewest_keys_to_add(self, config: Specialisation, has_few_tasks: bool) -> int:
+        """Return the keys that a query must see for atomic sums of dQ to beat a pass of its own."""
+        return 0
 
     def for_uneven_tasks(self, config: Any) -> Specialisation:
         """Return the config with a dynamic schedule, if the family has one."""

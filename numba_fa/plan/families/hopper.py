@@ -42,7 +42,7 @@ class Hopper(Family):
     forward_config, backward_config = HopperSpecialisation, HopperBackward
     searched_tiles = (128, 192, 256), (64, 80, 96, 128, 176), (8, 12, 16)
     backward_plans = ("qkv",), ("q", "kv"), ("q", "k", "v")
-    fewest_blocks_to_add = 4
+    relative_time = 1
 
     def why_not(self, gpu: Gpu, elements: Elements) -> str | None:
         other = f"runs on sm_90 only, and the GPU is {gpu}" if gpu.capability != (9, 0) else None
@@ -94,6 +94,10 @@ class Hopper(Family):
 
     def for_task_length(self, config: Any, columns: int) -> BackwardSpecialisation:
         return _with_short_tasks(config) if config.adds_dq and columns <= _SHORT_TASK else config
+
+    def fewest_keys_to_add(self, config: Specialisation, has_few_tasks: bool) -> int:
+        """Wider sums take longer to clear and to round. Few tasks leave memory time for that."""
+        return (3 if has_few_tasks else 6) * config.head_dim
 
     def is_outrun(self, block_k: int | None, problem: Problem) -> bool:
         """Short steps are slow, and so are tiles that a few queries leave mostly empty.
