@@ -63,7 +63,7 @@ def numba_kernel(
     spec, tensors, scalars = make_call("forward", tensors, options)
     operands = Operands(tensors, None)
     call = check_call(spec, scalars, list(map(layout_of, operands.descriptions)))
-    call.balances = False  # a counter of tasks would take a second launch to clear
+    call.allows_counter = False
     device = operands.device
     if device == HOST or type(operands.library).__name__ == "Jax":
         raise TypeError(f"q is a {type(q).__name__}; pass a Numba, CuPy or PyTorch array on a GPU")

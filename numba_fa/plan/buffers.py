@@ -78,7 +78,7 @@ class SizedCall(Buffers):
 
     def __init__(self, spec: Spec, scalars: Scalars, layouts: Sequence[Layout]) -> None:
         super().__init__(spec, scalars, layouts)
-        self.balances: bool | None = None  # if set, `balancing_pays` does not weigh the sizes
+        self.allows_counter = True  # clearing a counter of tasks takes one more launch
         self.q, self.k, self.v = map(self.rows, spec.qkv)
         # `tokens` and `keys` are the most that one sequence can have.
         self.batch, self.tokens, self.heads, self.head_dim = self.q.layout.shape

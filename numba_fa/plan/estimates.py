@@ -1,6 +1,7 @@
 """Estimates the time of a forward call, to choose its tiles, its splits and its schedule.
 
-The constants are fitted to timings of "wgmma" on an H100. Only their ratios matter elsewhere.
+The constants are fitted to timings of "wgmma" in 16 bits on an H100. They serve other GPUs and
+element types unchanged, where they mostly overrate the cost of splitting.
 """
 
 import math
@@ -14,7 +15,7 @@ from ..spec.specialisation import Specialisation, round_up
 from .buffers import SizedCall, ceil_div
 from .families import FAMILIES
 
-# A step takes as long as if its tile had so many more queries, columns and keys.
+# A step's fixed costs are counted by adding these to its tile's queries, columns and keys.
 _STEP_ROWS, _STEP_COLUMNS, _STEP_KEYS = 191, 155, 25
 
 # These are in microseconds.
@@ -39,7 +40,7 @@ _SHORT_TASK = 1024  # a task with at most so many keys spends much of its time o
 
 class Choice(NamedTuple):
     config: Specialisation
-    splits: int = 1
+    splits: int = 1  # of a tile's keys
 
 
 def room_for(config: Specialisation, gpu: Gpu) -> int:
@@ -86,7 +87,7 @@ class Estimates:
         return time + (_LAUNCH_TIME + _PARTIAL_TIME * values if splits > 1 else 0)
 
     def splits_to_try(self, config: Specialisation) -> Iterator[Choice]:
-        """Yield a config that can split with each number of splits that fills whole waves."""
+        """Yield a config that can split with each number of splits that is worth an estimate."""
         (tasks, rows), room = self._tasks_and_rows(config), room_for(config, self.gpu)
         if self.call.scalars.num_splits or not (tasks and self.most):
             yield Choice(config, self.call.scalars.num_splits or 1)
@@ -94,6 +95,7 @@ class Estimates:
             yield Choice(config, even_splits(tasks, room, most_splits(self.most, rows, False)))
         else:
             blocks = ceil_div(self.most, _SPLIT_KEYS)
+            # The tasks fill whole waves, or half of one in case the merge takes much of the time.
             places = room // 2, *range(room, SPLIT_WAVES * room + 1, room)
             for splits in sorted({1, *(min(n // tasks or 1, MAX_SPLITS) for n in places)}):
                 yield Choice(config, ceil_div(blocks, ceil_div(blocks, splits)))
@@ -104,10 +106,8 @@ class Estimates:
         A window makes the pairs unequal, a last round of pairs may leave many blocks idle, and a
         round of short pairs may not fit in L2. But clearing the counter takes a launch.
         """
-        if not (config.windowed or config.triangular):
+        if not (self.call.allows_counter and (config.windowed or config.triangular)):
             return False
-        if self.call.balances is not None:
-            return self.call.balances
         tiles, room = ceil_div(self.tokens, config.block_q), room_for(config, self.gpu)
         tasks, fewest, most = self._tasks_and_rows(config)[0], self.fewest, self.most
         growing = ceil_div(most - fewest, config.block_q)  # over so many tiles, tasks get longer

@@ -36,8 +36,8 @@ _FEW_ROWS = 16, 64  # the kernel for decoding depends only on which of these a G
 _LEAST_GAIN, _LEAST_SHARE = 0.7, 0.02
 
 
-def plan_forward(call: SizedCall, gpu: Gpu) -> list[Launch]:
-    config, splits = choose_config(call, gpu)
+def plan_forward(call: SizedCall, gpu: Gpu, choice: Choice | None = None) -> list[Launch]:
+    config, splits = choice or choose_config(call, gpu)
     appends = call.spec.appends and call.layout("k").size
     if 0 in call.q.layout.shape:
         if not appends:
@@ -106,39 +106,60 @@ def with_v_in_k(spec: Spec, layouts: Sequence[Layout]) -> Spec:
 
 
 def choose_config(call: SizedCall, gpu: Gpu) -> Choice:
-    """Return the kernel's config, and the splits of a tile's keys: for listed tasks, the most."""
-    features, rows = call.spec.features, _decoding_rows(call, _likely_tokens(call))
-    config = _config_for_arrays(call, gpu, rows, shares=rows > 0 or features.cached)
-    if not config.splits_keys:
-        config, splits = _quickest(call, config, gpu)
-        if not config.lists_tasks:
-            return Choice(config, splits)
-    return Choice(config, count_splits(call, config, gpu))
-
-
-def _quickest(call: SizedCall, config: Specialisation, gpu: Gpu) -> Choice:
-    """Return the usual config, unless smaller tiles, packed heads or splits would end sooner."""
-    estimates, others = Estimates(call, gpu), [Choice(x) for x in tilings(call.spec, config)[1:]]
-    if not config.dropout:
-        shared = estimates.splits_to_try(_config_for_arrays(call, gpu, 0, shares=True))
-        others += (x for x in shared if x.splits > 1 or call.group > 1)
-    if estimates.balancing_pays(config):
-        balanced = FAMILIES[config.kernel].for_uneven_tasks(config)
-        if not obstacle_to(balanced, gpu):  # a counter leaves the consumers fewer registers
-            config = balanced
-    usual = Choice(config)
-    times = {x: estimates.microseconds(x) for x in (usual, *others)}
+    """Return the usual config, unless a counter, smaller tiles, packed heads or splits pay."""
+    config = _usual_config(call, gpu)
+    if config.splits_keys:
+        return Choice(config, count_splits(call, config, gpu))
+    estimates = Estimates(call, gpu)
+    usual = Choice(_balanced(config, gpu) if estimates.balancing_pays(config) else config)
+    times = {x: estimates.microseconds(x) for x in (usual, *_alternatives(estimates, config))}
     times[usual] -= _LEAST_GAIN + _LEAST_SHARE * times[usual]
-    return min(times, key=times.__getitem__)
+    return _with_most_splits(call, min(times, key=times.__getitem__), gpu)
+
+
+def all_choices(call: SizedCall, gpu: Gpu) -> list[Choice]:
+    """Return all that `choose_config` weighs. Similar sizes or another GPU may select any."""
+    config = _usual_config(call, gpu)
+    if config.splits_keys:
+        return [choose_config(call, gpu)]
+    others = _alternatives(Estimates(call, gpu), config)
+    choices = Choice(config), Choice(_balanced(config, gpu)), *others
+    return [_with_most_splits(call, x, gpu) for x in dict.fromkeys(choices)]
+
+
+def _usual_config(call: SizedCall, gpu: Gpu) -> Specialisation:
+    rows = _decoding_rows(call, _likely_tokens(call))
+    return _config_for_arrays(call, gpu, rows, shares=rows > 0 or call.spec.features.cached)
+
+
+def _balanced(config: Specialisation, gpu: Gpu) -> Specialisation:
+    """Return the config with a counter of tasks, if they can be uneven and its registers fit."""
+    if not (config.windowed or config.triangular):
+        return config
+    balanced = FAMILIES[config.kernel].for_uneven_tasks(config)
+    return config if obstacle_to(balanced, gpu) else balanced
+
+
+def _alternatives(estimates: Estimates, config: Specialisation) -> Iterator[Choice]:
+    call = estimates.call
+    yield from map(Choice, _smaller_tilings(call.spec, config))
+    if not config.dropout:
+        shared = _config_for_arrays(call, estimates.gpu, 0, shares=True)
+        yield from (x for x in estimates.splits_to_try(shared) if x.splits > 1 or call.group > 1)
+
+
+def _with_most_splits(call: SizedCall, choice: Choice, gpu: Gpu) -> Choice:
+    """An estimate takes the likely splits of listed tasks, but the plan needs a limit on them."""
+    config = choice.config
+    return Choice(config, count_splits(call, config, gpu)) if config.lists_tasks else choice
 
 
 @lru_cache(maxsize=1024)
-def tilings(spec: Spec, config: Specialisation) -> tuple[Specialisation, ...]:
-    """Return a config, and then those that the sizes of a call may select in its place."""
+def _smaller_tilings(spec: Spec, config: Specialisation) -> tuple[Specialisation, ...]:
     if config.per_task_key_range or spec.config != KernelConfig(spec.config.kernel):
-        return (config,)
+        return ()
     smaller = FAMILIES[config.kernel].smaller_tiles(config)
-    return config, *(replace(config, **tiles._asdict()) for tiles in smaller)
+    return tuple(replace(config, **tiles._asdict()) for tiles in smaller)
 
 
 def kernels_for_more_keys(call: SizedCall, gpu: Gpu) -> Iterator[tuple[Kernel, Config]]:

@@ -22,6 +22,7 @@ from ..spec.scalars import MAX_TOKENS
 from ..spec.specialisation import Specialisation, round_up
 from .buffers import LONGEST_SKEW, SizedCall, ceil_div, check_blocks
 from .estimates import room_for, seen_keys
+from .families import FAMILIES
 from .params import packing_check, sequences
 from .summaries import mask_params
 
@@ -66,7 +67,8 @@ def schedule(call: SizedCall, config: Specialisation, splits: int, gpu: Gpu) -> 
         section_kv_heads = section_size(all_kv_heads, head_bytes, gpu.l2_bytes)
         tasks = section_kv_heads * group * tiles
         # An odd section has a task with no partner, which takes the place of a whole pair.
-        if tasks % 2 and tasks < room_for(config, gpu) and not config.dynamic_schedule:
+        is_paired = FAMILIES[config.kernel].pairs_tasks and not config.dynamic_schedule
+        if is_paired and tasks % 2 and tasks < room_for(config, gpu):
             section_kv_heads = min(section_kv_heads + 1, all_kv_heads)
     return Schedule(call.kv_heads * group, all_kv_heads * group, section_kv_heads * group, tiles)
 

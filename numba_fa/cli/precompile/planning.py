@@ -5,11 +5,10 @@ from itertools import product
 
 from ...compiler.cubins import KernelSpec
 from ...engine.call import check_differentiable
-from ...plan.forward import FEW_TOKENS, tilings
+from ...plan.forward import FEW_TOKENS, all_choices, plan_forward
 from ...plan.operations import plan_call, plan_gradients
 from ...spec.gpu import Gpu
 from ...spec.launch import Launch
-from ...spec.specialisation import Specialisation
 from .workload import CACHED_FORMS, TRAINED_FORMS, Sample, Workload
 
 MOST_QUERIES = 2**16
@@ -18,10 +17,11 @@ MOST_QUERIES = 2**16
 # task. Sizes in between get a kernel of one extreme or the other.
 _QUERIES = 1, FEW_TOKENS, FEW_TOKENS + 1, 4096
 _KEYS = 16, 2048, 2 * MOST_QUERIES
+_MOST_TOKENS = 2**24  # in a batch; with more, one launch could not append them
 _BATCH_HEADS_AND_KV_HEADS = (
     *((1, group, 1) for group in (1, 4, 16, 32, 128)),
     (4096, 8, 8),
-    (1024, 32, 2),
+    (64, 8, 2),
 )
 
 
@@ -36,10 +36,10 @@ def kernels_for(workload: Workload, gpu: Gpu) -> list[KernelSpec]:
 
 
 def _samples(workload: Workload) -> Iterator[Sample]:
-    for entries, tokens, keys in product(
+    for (batch, heads, kv_heads), tokens, keys in product(
         _BATCH_HEADS_AND_KV_HEADS, workload.queries or _QUERIES, _KEYS
     ):
-        sample = Sample(*entries, tokens, keys)
+        sample = Sample(min(batch, _MOST_TOKENS // tokens), heads, kv_heads, tokens, keys)
         yield sample
         # Training copies too: the gradient of a sum, for one, is a broadcast array.
         yield sample._replace(top_left=True, strided=True)
@@ -52,13 +52,9 @@ def _samples(workload: Workload) -> Iterator[Sample]:
 
 
 def _launches(workload: Workload, sample: Sample, gpu: Gpu) -> Iterator[Launch]:
-    for launch in plan_call(call := workload.call(sample), gpu):
-        is_tiled = isinstance(launch.config, Specialisation)
-        configs = tilings(call.spec, launch.config) if is_tiled else [launch.config]
-        yield from (launch._replace(config=config) for config in configs)
-    balanced = workload.call(sample._replace(keys=sample.tokens))
-    balanced.balances = True  # the sizes that need this depend on the GPU's model
-    yield from plan_call(balanced, gpu)
+    call = workload.call(sample)
+    for choice in all_choices(call, gpu):
+        yield from plan_forward(call, gpu, choice)
     if "mask" in call.spec.inputs:
         yield plan_call(workload.summary_call(sample), gpu)[-1]  # `block_summary` copies the mask
     if workload.backward and workload.form in TRAINED_FORMS:

@@ -17,7 +17,7 @@ class Bias(NamedTuple):
     has_pairs: Int32  # each even key's value and the next are one aligned vector
 
     def add(self, config: Any, scores: Registers, factor: Real, task: Task, corner: Corner) -> None:
-        """Replace each score by score * factor + bias. Both paths must round that alike."""
+        """Replace each score by score * factor + bias. All paths must round that alike."""
         first_query, first_key = corner
         if not config.transposed and (self.has_pairs != 0) & (first_key % 2 == 0):
             if task.has_all_keys(config, corner):

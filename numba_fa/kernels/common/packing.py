@@ -229,7 +229,7 @@ def check_and_rank(config: PackingConfig, work: PackingCheck) -> None:
 def _rank(packing: Packing, batch: int) -> None:
     """Rank a sequence above the shorter ones of its run, and above earlier ones of its length.
 
-    All other kernels wait for this loop, so it stays in 32 bits. Any order would be a right one.
+    All other kernels wait for this loop, so it stays in 32 bits. An overflow only changes ranks.
     """
     first = int32(batch // _RANKED_TOGETHER * _RANKED_TOGETHER)
     own = int32(int(packing.extent(batch)[_Q + 1]) + int(packing.extent(batch)[_K + 1]))

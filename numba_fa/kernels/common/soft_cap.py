@@ -13,7 +13,7 @@ from ...spec.specialisation import Specialisation
 from .fragments import index_of
 
 # Below `_SMALL`, x (a + b v + c / v) with v = x^2 + d is a fit with a relative error under 2e-8.
-# The last term is tanh's nearest pair of poles. No terms cancel, so roundings do not grow.
+# The last term is tanh's nearest pair of poles. Roundings raise the error to about 2^-22.
 _SMALL = np.float32(0.75)
 _A, _B, _C, _D = np.array([0.1945725, -0.0037564216, 2.0139759, 2.4720054], np.float32)
 _TWO, _TWO_LOG2_E = np.float32(2), np.float32(2 / np.log(2))

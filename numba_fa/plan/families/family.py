@@ -57,6 +57,7 @@ class Family:
     alignment = 16  # of rows in global memory, in bytes, unless an element is wider
     is_fast = True  # whether it can ever beat another family that also runs
     relative_time = 2  # a forward step takes about so many times as long as one of "wgmma"
+    pairs_tasks = False  # whether a thread block takes a long causal task and a short one
     searched_tiles: tuple[tuple[int, ...], ...]  # `autotune` tries these values of `Tiles`' fields
 
     backward_plans: tuple[tuple[str, ...], ...]

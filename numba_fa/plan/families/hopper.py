@@ -42,7 +42,7 @@ class Hopper(Family):
     forward_config, backward_config = HopperSpecialisation, HopperBackward
     searched_tiles = (128, 192, 256), (64, 80, 96, 128, 176), (8, 12, 16)
     backward_plans = ("qkv",), ("q", "kv"), ("q", "k", "v")
-    relative_time = 1
+    relative_time, pairs_tasks = 1, True
 
     def why_not(self, gpu: Gpu, elements: Elements) -> str | None:
         other = f"runs on sm_90 only, and the GPU is {gpu}" if gpu.capability != (9, 0) else None
@@ -67,7 +67,7 @@ class Hopper(Family):
         yield from (Tiles(16 * warps, keys, warps) for keys in (128, 96, 64, 32, 16))
 
     def smaller_tiles(self, config: Any) -> Iterator[Tiles]:
-        if config.kv_element.bytes != 2 or config.has_uneven_tasks:
+        if config.kv_element.bytes != 2:
             return
         if config.block_q > 192:
             yield Tiles(192, 128, 12)

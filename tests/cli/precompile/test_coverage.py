@@ -188,3 +188,26 @@ def test_a_broadcast_axis_on_hopper_is_covered_by_naming_mma(chosen):
     arguments = "--arch sm_90 --dtype float16 --head-dim 64"
     assert needed - chosen(arguments)
     assert needed <= chosen(f"{arguments} --kernel auto mma")
+
+
+@pytest.mark.parametrize(
+    ("arch", "dim", "features", "q", "k", "options"),
+    [
+        ("sm_90", 64, "causal", (2, 896, 20), (2, 896, 20), {}),
+        ("sm_90", 128, "causal,left_window", (4, 8192, 8), (4, 8192, 2), {"window": (64, 0)}),
+        ("sm_80", 256, "causal,left_window", (4, 16384, 21), (4, 16384, 7), {"window": (10, 0)}),
+    ],
+)
+def test_one_length_of_queries_gets_every_way_to_share_the_work(
+    chosen, arch, dim, features, q, k, options
+):
+    names = chosen(
+        f"--arch {arch} --dtype bfloat16 --head-dim {dim} --features {features} --queries {q[1]}"
+    )
+    q, k = (empty("bfloat16", *shape, dim) for shape in (q, k))
+    call = partial(numba_fa.attention, q, k, k, causal=True, **options)
+    assert planned(call, ARCHITECTURES[arch]) <= names
+
+
+def test_the_most_queries_can_be_appended(chosen):
+    assert chosen("--arch sm_90 --head-dim 256 --form kvcache --append --queries 65536")
