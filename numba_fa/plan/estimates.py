@@ -24,11 +24,14 @@ _TASK_TIME = 1.2  # to start a task and to end it
 _GATHER_TIME = 0.5  # more for a task whose queries come from several heads
 _LAUNCH_TIME = 1.9  # to clear a counter, or to merge
 _LIST_TIME = 1.5  # to list the tasks on the device
+_MASK_TIME = 3.2e-5  # for each score in a tile, if there are few keys
 _PARTIAL_TIME = 3.3e-6  # to write and read one value of a partial result
 
 # The steps of a kernel that can split take this much longer, without a pattern and with one.
 _SPLIT_LOSS, _PATTERN_SPLIT_LOSS = 1.04, 1.35
 _UNEVEN_TAIL = 0.1  # a counter leaves the GPU idle for about this share of a typical task
+_LONGEST_TASK = 2  # of a packed batch, over that of a sequence of the mean length
+_FEW_KEYS = 64  # with no more, a task is one step, which is mostly masked unless it is short
 _WARPGROUP_ROWS = 64
 _SPLIT_KEYS = 128  # the keys are split in multiples of so many
 
@@ -59,7 +62,7 @@ def seen_keys(call: SizedCall) -> int:
 
 
 class Estimates:
-    """The sizes of one call that its time depends on. Packed sequences count as equally long."""
+    """The sizes of one call that its time depends on. Of packed sequences it has the means."""
 
     def __init__(self, call: SizedCall, gpu: Gpu) -> None:
         self.call, self.gpu, self.tokens, self.keys = call, gpu, call.tokens, call.keys
@@ -76,6 +79,8 @@ class Estimates:
         (config, splits), call = choice, self.call
         tasks, rows = self._tasks_and_rows(config)
         step, ends = _step_time(config), _TASK_TIME + _GATHER_TIME * config.packs_heads
+        if self.keys <= _FEW_KEYS:
+            ends += _MASK_TIME * config.block_q * config.block_k
         longest, mean = (x * step + ends for x in self._steps(choice, rows))
         waves = tasks * splits / room_for(config, self.gpu)
         if config.dynamic_schedule:
@@ -138,7 +143,10 @@ class Estimates:
         growth = 0 if config.patterned else most - min(self.fewest + rows, most)
         mean = most - growth * min(growth / max(self.tokens, 1), 1) / 2
         longest = _pieces(most, config.block_k * choice.splits, config.varlen)
-        return longest, min(_pieces(mean, config.block_k * choice.splits, True), longest)
+        mean = min(_pieces(mean, config.block_k * choice.splits, True), longest)
+        if config.varlen and not (config.lists_tasks or config.windowed):  # a list evens them out
+            longest *= min(_LONGEST_TASK, self.call.batch)
+        return longest, mean
 
 
 def _pieces(length: float, size: int, is_mean: bool) -> float:
