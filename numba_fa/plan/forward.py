@@ -33,7 +33,7 @@ FEW_TOKENS = 16
 
 _FEW_ROWS = 16, 64  # the kernel for decoding depends only on which of these a GQA group fits
 # Another kernel has to be compiled, so it must save so many microseconds and this share besides.
-_LEAST_GAIN, _LEAST_SHARE = 1.0, 0.01
+_LEAST_GAIN, _LEAST_SHARE = 1.5, 0.01
 
 
 def plan_forward(call: SizedCall, gpu: Gpu, choice: Choice | None = None) -> list[Launch]:

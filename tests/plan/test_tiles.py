@@ -63,6 +63,11 @@ def test_causal_narrow_heads_in_tiles_of_192_queries():
     check_attention("cuda", q, k, v, causal=True)
 
 
+def test_a_gain_of_a_microsecond_is_not_worth_a_compile():
+    short, long = (np.empty((*x, 32), bfloat16) for x in ((1, 64, 1), (3, 1001, 5)))
+    assert config_of(short, short) == config_of(long, long)
+
+
 def test_a_config_keeps_its_tiles():
     q, k = (np.empty((16, tokens, 16, 128), bfloat16) for tokens in (4096, 40))
     assert tiles_of(q, k, config=KernelConfig(block_k=128)) == (128, 128)
