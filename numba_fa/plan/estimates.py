@@ -1,7 +1,7 @@
 """Estimates the time of a forward call, to choose its tiles, its splits and its schedule.
 
-The constants are fitted to timings of "wgmma" in 16 bits on an H100. They serve other GPUs and
-element types unchanged, where they mostly overrate the cost of splitting.
+Most constants are fitted to timings of "wgmma" in 16 bits on an H100. `_MASK_TIME` rests on a few
+calls, and `_LONGEST_TASK` is a guess. Other GPUs and element types use the same values.
 """
 
 import math
@@ -42,6 +42,8 @@ _SHORT_TASK = 1024  # a task with at most so many keys spends much of its time o
 
 
 class Choice(NamedTuple):
+    """A choice is one way to run a forward call."""
+
     config: Specialisation
     splits: int = 1  # of a tile's keys
 
@@ -62,7 +64,7 @@ def seen_keys(call: SizedCall) -> int:
 
 
 class Estimates:
-    """The sizes of one call that its time depends on. Of packed sequences it has the means."""
+    """Estimates one call's time under each choice. For packed sequences it uses mean lengths."""
 
     def __init__(self, call: SizedCall, gpu: Gpu) -> None:
         self.call, self.gpu, self.tokens, self.keys = call, gpu, call.tokens, call.keys
@@ -76,6 +78,7 @@ class Estimates:
             self.fewest = min(max(diagonal + right, 0), self.most)
 
     def microseconds(self, choice: Choice) -> float:
+        """Return the time on the GPU, without the launch that every choice needs."""
         (config, splits), call = choice, self.call
         tasks, rows = self._tasks_and_rows(config)
         step, ends = _step_time(config), _TASK_TIME + _GATHER_TIME * config.packs_heads
@@ -92,7 +95,7 @@ class Estimates:
         return time + (_LAUNCH_TIME + _PARTIAL_TIME * values if splits > 1 else 0)
 
     def splits_to_try(self, config: Specialisation) -> Iterator[Choice]:
-        """Yield a config that can split with each number of splits that is worth an estimate."""
+        """Yield `config` with each number of splits that could be the fastest."""
         (tasks, rows), room = self._tasks_and_rows(config), room_for(config, self.gpu)
         if self.call.scalars.num_splits or not (tasks and self.most):
             yield Choice(config, self.call.scalars.num_splits or 1)

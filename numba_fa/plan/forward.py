@@ -118,7 +118,7 @@ def choose_config(call: SizedCall, gpu: Gpu) -> Choice:
 
 
 def all_choices(call: SizedCall, gpu: Gpu) -> list[Choice]:
-    """Return all that `choose_config` weighs. Similar sizes or another GPU may select any."""
+    """Return every choice that this call could get, with similar sizes or on another GPU."""
     config = _usual_config(call, gpu)
     if config.splits_keys:
         return [choose_config(call, gpu)]
@@ -133,7 +133,7 @@ def _usual_config(call: SizedCall, gpu: Gpu) -> Specialisation:
 
 
 def _balanced(config: Specialisation, gpu: Gpu) -> Specialisation:
-    """Return the config with a counter of tasks, if they can be uneven and its registers fit."""
+    """Return `config` with a counter of tasks, if the tasks can be uneven and the kernel fits."""
     if not (config.windowed or config.triangular):
         return config
     balanced = FAMILIES[config.kernel].for_uneven_tasks(config)

@@ -96,7 +96,7 @@ class Hopper(Family):
         return _with_short_tasks(config) if config.adds_dq and columns <= _SHORT_TASK else config
 
     def fewest_keys_to_add(self, config: Specialisation, has_few_tasks: bool) -> int:
-        """Wider sums take longer to clear and to round. Few tasks leave memory time for that."""
+        """Wider sums take longer to clear and to round. That costs less in a small call."""
         return (3 if has_few_tasks else 6) * config.head_dim
 
     def is_outrun(self, block_k: int | None, problem: Problem) -> bool:
